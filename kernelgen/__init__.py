@@ -1,0 +1,26 @@
+"""Write, check and publish fast kernels that stock Transformers loads."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import KernelgenError, UsageError
+
+if TYPE_CHECKING:
+    from .builder import build
+
+# Imported on first use, so that `--help` and an unchanged build never pay for torch.
+_HOMES = {
+    "build": "builder",
+}
+
+__all__ = [
+    "KernelgenError",
+    "UsageError",
+    "build",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kernelgen' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,0 +1,107 @@
+"""The files of one variant, in memory: sources, `_ops.py`, and metadata with a digest."""
+
+import ast
+import base64
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import KernelgenError, UsageError
+from ..project import Project, read_text
+
+Files = Mapping[str, bytes]
+
+_OPS = '''"""Written by the build: the op namespace that is this build's alone."""
+
+import torch
+
+NAMESPACE = "{namespace}"
+ops = getattr(torch.ops, NAMESPACE)
+
+
+def add_op_namespace_prefix(name: str) -> str:
+    return f"{{NAMESPACE}}::{{name}}"
+'''
+
+# What a package can need at run time. Anything else in the folder, such as a key, stays home.
+_DATA_SUFFIXES = {".json", ".pyi", ".typed"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    files: Files
+
+
+def read_sources(project: Project) -> Files:
+    """The package's files, by their path inside a variant."""
+    if not (project.sources / "__init__.py").is_file():
+        raise UsageError(
+            f"{project.sources / '__init__.py'} is missing.",
+            "The folder under torch-ext/ must match `name` in build.toml.",
+        )
+    files = {}
+    for path in sorted(project.sources.rglob("*")):
+        relative = path.relative_to(project.sources)
+        hidden = any(part.startswith(".") or part == "__pycache__" for part in relative.parts)
+        if hidden or not (path.is_dir() or path.suffix in {".py", *_DATA_SUFFIXES}):
+            continue
+        if not path.resolve().is_relative_to(project.root):
+            raise UsageError(
+                f"{path} is a link that leads out of the project.", "Copy it in, or remove it."
+            )
+        if path.is_dir() and path.is_symlink():
+            raise UsageError(f"{path} is a link to a folder.", "Move the folder there instead.")
+        if path.is_file():
+            files[relative.as_posix()] = _source(path)
+    for reserved in ("_ops.py", "metadata.json"):
+        files.pop(reserved, None)
+    return files
+
+
+def content_hash(project: Project, sources: Files) -> str:
+    """Names these sources: every variant built from them has it at the end of its id."""
+    described = [project.name, project.version, project.license, digest(sources)]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+
+
+def noarch_variant(project: Project, sources: Files, device: str) -> Variant:
+    namespace = f"_{project.module}_{device}_{content_hash(project, sources)}"
+    files = {**sources, "_ops.py": _OPS.format(namespace=namespace).encode()}
+    return Variant(f"torch-{device}", with_metadata(project, files, namespace, {"type": device}))
+
+
+def with_metadata(
+    project: Project, files: Files, namespace: str, backend: Mapping[str, object]
+) -> Files:
+    metadata = {
+        "name": project.name,
+        "id": namespace,
+        "version": project.version,
+        "license": project.license,
+        "python-depends": [],
+        "backend": backend,
+        "digest": {"algorithm": "sha256", "files": digest(files)},
+    }
+    return {**files, "metadata.json": (json.dumps(metadata, indent=2) + "\n").encode()}
+
+
+def digest(files: Files) -> dict[str, str]:
+    return {
+        name: base64.b64encode(hashlib.sha256(files[name]).digest()).decode()
+        for name in sorted(files)
+    }
+
+
+def _source(path: Path) -> bytes:
+    text = read_text(path)
+    if path.suffix == ".py":
+        try:
+            ast.parse(text)
+        except SyntaxError as error:
+            raise KernelgenError(
+                f"{path}:{error.lineno}: {error.msg}", "Mend it; the last build is untouched."
+            ) from None
+    return text.encode()

@@ -1,0 +1,18 @@
+"""The command line: one file a command, each one call into `kernelgen`."""
+
+import typer
+
+from . import build
+from .shell import Commands
+
+app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False)
+
+
+@app.callback()
+def main(
+    debug: bool = typer.Option(False, "--debug", help="Show the traceback of an error."),
+) -> None:
+    """Write, check and publish fast kernels that stock Transformers loads."""
+
+
+app.command()(build.build)
