@@ -1,0 +1,35 @@
+"""Building and running throwaway models without a trace."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from transformers.utils import logging
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the warnings of libraries, which are about models that the user never sees."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Seed the CPU's generator for the block, then put back every generator that models use."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed GPUs too
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

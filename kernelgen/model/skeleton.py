@@ -1,0 +1,83 @@
+"""The true-size model with no storage behind it, and how each of its modules was made."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..errors import Refused, one_line
+from .quiet import own_randomness, quietly
+from .source import ModelSource
+
+# Kept on the module while the model is built, so that a deep copy of a layer takes it along.
+_RECORD = "_kernelgen_init_arguments"
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    model: PreTrainedModel  # on the meta device
+    init_arguments: Mapping[str, inspect.BoundArguments]  # by module path, without `self`
+
+
+def build_skeleton(source: ModelSource) -> Skeleton:
+    # Only a first build tells which classes there are to listen to.
+    classes = {type(module) for module in true_size_model(source).modules()}
+    with _recording(classes):
+        model = true_size_model(source)
+    arguments = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if _RECORD in vars(module):
+            args, kwargs = vars(module)[_RECORD]
+            arguments[path] = _init_signature(type(module)).bind(*args, **kwargs)
+    for module in model.modules():
+        vars(module).pop(_RECORD, None)
+    return Skeleton(model, arguments)
+
+
+def true_size_model(source: ModelSource) -> PreTrainedModel:
+    try:
+        return on_meta(source.model_class, source.config)
+    except Exception as error:
+        raise Refused(
+            f"Transformers can't build {source.model_class.__name__} from the config of "
+            f"{source.name} ({one_line(error)}).",
+            "Name a checkpoint that loads, or its config.",
+        ) from error
+
+
+def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    with quietly(), own_randomness(0), torch.device("meta"):
+        return model_class(copy.deepcopy(config))  # some models edit their config
+
+
+@functools.cache
+def _init_signature(cls: Any) -> inspect.Signature:
+    signature = inspect.signature(cls.__init__)
+    return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+@contextmanager
+def _recording(classes: Iterable[Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for cls, init in [(cls, cls.__init__) for cls in classes]:
+            if "__init__" in vars(cls):
+                undo.callback(setattr, cls, "__init__", init)
+            else:
+                undo.callback(delattr, cls, "__init__")
+            cls.__init__ = _recorder(init)
+        yield
+
+
+def _recorder(init: Any) -> Any:
+    @functools.wraps(init)
+    def record(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        vars(self).setdefault(_RECORD, (args, kwargs))  # the outermost call comes first
+        init(self, *args, **kwargs)
+
+    return record

@@ -1,0 +1,210 @@
+"""From what a person types to a config and a model class. No weights are read."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from ..errors import Refused, UsageError, one_line
+from ..project import Project, StrPath, read_text
+from . import remote
+from .classes import custom_class, stock_class
+from .quiet import quietly
+
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+DEFAULT_CONFIG = {
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000},
+    "tie_word_embeddings": True,
+    "bos_token_id": 151643,
+    "eos_token_id": 151645,
+    "dtype": "bfloat16",
+}
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_NOT_STORED = ("transformers_version", "_name_or_path", "name_or_path")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # as a card shows it: never a path on this machine
+    config: PreTrainedConfig
+    model_class: type[PreTrainedModel]
+    auto_class: str
+    checkpoint: str | None  # the Hub id or folder that may hold real weights
+
+
+def resolve_model(text: StrPath | None, *, trust_remote_code: bool = False) -> ModelSource:
+    """The model meant by a type, a Hub id or URL, a folder or a config file."""
+    if text is None:
+        return _source(DEFAULT_MODEL, DEFAULT_CONFIG)
+    typed = os.fspath(text).strip()
+    if not typed:
+        raise UsageError("The model's name is empty.", remote.WAYS_TO_NAME)
+    if remote.is_url(typed):
+        return _from_hub(remote.repo_of_url(typed), trust_remote_code)
+
+    # Not Path's own methods: they raise on an unknown user and on a name that is too long.
+    path = Path(os.path.abspath(os.path.expanduser(typed)))  # noqa: PTH100, PTH111
+    if os.path.isfile(path / remote.CONFIG):  # noqa: PTH113
+        return _from_file(path / remote.CONFIG, trust_remote_code)
+    types = {_folded(name): name for name in CONFIG_MAPPING}
+    if isinstance(text, str) and (model_type := types.get(_folded(typed))):
+        return _source(model_type, {"model_type": model_type})
+    if os.path.isfile(path):  # noqa: PTH113
+        return _from_file(path, trust_remote_code)
+    if os.path.isdir(path):  # noqa: PTH112
+        raise UsageError(f"The folder {typed} has no {remote.CONFIG}.", remote.WAYS_TO_NAME)
+    if not isinstance(text, str) or typed.startswith((".", "/", "~")) or typed.endswith(".json"):
+        raise UsageError(f"There is no file or folder {typed}.", remote.WAYS_TO_NAME)
+
+    close = [] if "/" in typed else get_close_matches(_folded(typed), types, n=1)
+    hint = f"Did you mean the model type {types[close[0]]}?" if close else ""
+    # A slip of a letter or two is no reason to ask the Hub, where old ids have no owner either.
+    if get_close_matches(_folded(typed), close, cutoff=0.8) and len(typed) <= len(close[0]) + 2:
+        raise UsageError(f"Transformers has no model type {typed!r}.", hint)
+    return _from_hub(typed.rstrip("/"), trust_remote_code, hint)
+
+
+def project_model(
+    project: Project | None, override: str | None = None, *, trust_remote_code: bool = False
+) -> ModelSource:
+    """The model named by `override`, else the one that `project` was written for."""
+    if override is not None or project is None:
+        return resolve_model(override, trust_remote_code=trust_remote_code)
+    return _source(project.model, _read(project.model_config), trust=trust_remote_code)
+
+
+def dump_config(source: ModelSource) -> str:
+    """The config as JSON that is the same on every machine, and that `resolve_model` reads."""
+    values = json.loads(source.config.to_json_string(use_diff=False), object_hook=_portable)
+    return json.dumps(values, indent=2, sort_keys=True) + "\n"
+
+
+def _portable(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in _NOT_STORED}
+
+
+def _folded(name: str) -> str:
+    return name.casefold().replace("-", "").replace("_", "")
+
+
+def _from_hub(repo: str, trust: bool, hint: str = "") -> ModelSource:
+    values = _read(remote.fetch_config(repo, hint=hint))
+    if isinstance(auto_map := values.get("auto_map"), dict):
+        # With its repo in each reference, a stored copy of the config still finds the code.
+        for key, reference in auto_map.items():
+            if isinstance(reference, str) and "--" not in reference:
+                auto_map[key] = f"{repo}--{reference}"
+    return _source(repo, values, checkpoint=repo, trust=trust)
+
+
+def _from_file(path: Path, trust: bool) -> ModelSource:
+    folder = path.parent
+    is_folders = path.name == remote.CONFIG
+    has_weights = is_folders and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+    return _source(
+        folder.name if is_folders else path.stem,
+        _read(path),
+        checkpoint=str(folder) if has_weights else None,
+        code_folder=folder,
+        trust=trust,
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    def decode(values: dict[str, Any]) -> Any:
+        # Transformers writes infinity as {"__float__": "Infinity"}.
+        special = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
+        return special.get(str(values.get("__float__")), _portable(values))
+
+    if path.suffix.lower() != ".json":
+        raise UsageError(f"{path} isn't a .json file.", "Name the model's folder or its config.")
+    try:
+        values = json.loads(read_text(path), object_hook=decode)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} isn't valid JSON: {error}.", "Mend that line.") from None
+    if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
+        raise UsageError(
+            f"{path} has no model_type, so it isn't the config of a Transformers model.",
+            f"Name the model's {remote.CONFIG}.",
+        )
+    return values
+
+
+def _source(
+    name: str,
+    values: dict[str, Any],
+    *,
+    checkpoint: str | None = None,
+    code_folder: Path | None = None,
+    trust: bool = False,
+) -> ModelSource:
+    model_type, auto_map = values["model_type"], values.get("auto_map") or {}
+    if model_type == "mistral" and "layer_types" in values:
+        model_type = "ministral"  # as AutoConfig reads it
+    own_auto_class = custom_class(auto_map, values.get("architectures") or [])
+    if own_auto_class and trust:
+        auto_class = own_auto_class
+        model_class = _import_custom(name, auto_map[auto_class], code_folder)
+        if "AutoConfig" in auto_map:
+            config_class = _import_custom(name, auto_map["AutoConfig"], code_folder)
+        else:
+            config_class = model_class.config_class
+        config = _config(name, config_class, values)
+    elif model_type in CONFIG_MAPPING:
+        config = _config(name, CONFIG_MAPPING[model_type], values)
+        model_class, auto_class = stock_class(config)
+    elif own_auto_class:
+        raise UsageError(
+            f"{name} is defined by its own code, which kernelgen would have to run.",
+            "Read that code, and if you trust it, pass --trust-remote-code.",
+        )
+    else:
+        close = get_close_matches(model_type, list(CONFIG_MAPPING), n=1, cutoff=0.8)
+        raise UsageError(
+            f"{name} has the model type {model_type!r}, which this Transformers doesn't know.",
+            f"Did you mean {close[0]}? If not, upgrade it." if close else "Upgrade Transformers.",
+        )
+    config.architectures = [model_class.__name__]
+    return ModelSource(name, config, model_class, auto_class, checkpoint)
+
+
+def _config(name: str, config_class: Any, values: dict[str, Any]) -> PreTrainedConfig:
+    fields = json.loads(json.dumps(values))  # a config keeps and edits what it is given
+    del fields["model_type"]
+    try:
+        with quietly():
+            return config_class(**fields)
+    except Exception as error:
+        raise Refused(
+            f"Transformers rejects the config of {name} ({one_line(error.__cause__ or error)}).",
+            "Mend the config." if fields else "Name a checkpoint of this type instead.",
+        ) from error
+
+
+def _import_custom(name: str, reference: str, folder: Path | None) -> Any:
+    if "--" not in reference and folder is None:
+        raise UsageError(
+            f"The code of {name} is in the model's folder, which a project doesn't record.",
+            "Name that folder with --model.",
+        )
+    try:
+        return get_class_from_dynamic_module(reference, folder or name)
+    except Exception as error:
+        raise Refused(
+            f"Can't import {reference} for {name} ({one_line(error)}).",
+            "Check that the model's code is there, and works with this version of Transformers.",
+        ) from error
