@@ -1,0 +1,5 @@
+"""Makes `templates/recipes/` importable, as `kernelgen.recipes.<name>`."""
+
+from ..paths import RECIPES
+
+__path__ = [str(RECIPES)]

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from accuracy import DEVICE, DTYPES, assert_matches, random
+from kernelgen.recipes.attention import reference, split_heads
+from torch import nn
+
+HEADS = [6, 2, 2]
+
+
+def rms_norm(weight):
+    layer = nn.RMSNorm(len(weight), eps=1e-6)
+    layer.weight = weight
+    return layer
+
+
+def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, offset=0.0):
+    cos, sin = (random(angle_batch, tokens, rotary, dtype=dtype, seed=i) for i in range(2))
+    weights = [w and nn.Parameter(random(w, dtype=dtype, seed=i)) for i, w in enumerate(widths)]
+    norms = [w if w is None else rms_norm(w) for w in weights]
+
+    def kernel(qkv, *weights):
+        for layer, weight in zip(norms, weights, strict=True):
+            if layer is not None:
+                layer.weight = weight
+        return split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, offset=offset)
+
+    def plain(qkv, *weights):
+        parts = reference.split_heads(qkv, cos, sin, *weights, HEADS, 1e-6, offset)
+        return tuple(part.transpose(1, 2) for part in parts)
+
+    return kernel, plain, random(2, tokens, sum(HEADS) * size, dtype=dtype), *weights
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"size": 16, "rotary": 16, "widths": (None, None), "angle_batch": 1},
+        {"size": 24, "rotary": 12, "widths": (None, None)},
+        {"size": 32, "rotary": 32, "widths": (32, 32)},
+        {"size": 24, "rotary": 24, "widths": (24, 24), "offset": 1.0, "tokens": 1},
+        {"size": 16, "rotary": 16, "widths": (96, 32)},
+    ],
+)
+def test_variants(variant, dtype):
+    assert_matches(*pair(**variant, dtype=dtype))
+
+
+@pytest.mark.parametrize("widths", [(16, 16), (96, 32)])
+def test_hooked_norms_are_called(widths):
+    qkv, cos, sin = random(1, 3, 160), random(1, 3, 16), random(1, 3, 16, seed=1)
+    norms = [rms_norm(nn.Parameter(random(width))) for width in widths]
+    q, k, v = split_heads(qkv, cos, sin, HEADS, *norms, 1e-6)
+    norms[0].register_forward_hook(lambda module, args, output: 2 * output)
+    torch.testing.assert_close(split_heads(qkv, cos, sin, HEADS, *norms, 1e-6), (2 * q, k, v))
+
+
+@pytest.mark.parametrize("widths", [(None, None), (16, 16)])
+def test_compiles_whole(widths):
+    _, plain, qkv, *weights = pair(16, 16, widths)
+    cos, sin = (random(2, 5, 16, seed=i) for i in range(2))
+    norms = [w if w is None else rms_norm(w) for w in weights]
+    compiled = torch.compile(
+        lambda qkv: split_heads(qkv, cos, sin, HEADS, *norms, 1e-6),
+        fullgraph=True,
+        backend="inductor" if DEVICE == "cuda" else "aot_eager",
+    )
+    assert_matches(compiled, lambda qkv: plain(qkv, *weights), qkv)
