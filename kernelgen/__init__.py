@@ -7,16 +7,22 @@ from .errors import KernelgenError, UsageError
 
 if TYPE_CHECKING:
     from .builder import build
+    from .environment import doctor
+    from .hub.push import push
 
 # Imported on first use, so that `--help` and an unchanged build never pay for torch.
 _HOMES = {
     "build": "builder",
+    "doctor": "environment",
+    "push": "hub.push",
 }
 
 __all__ = [
     "KernelgenError",
     "UsageError",
     "build",
+    "doctor",
+    "push",
 ]
 
 

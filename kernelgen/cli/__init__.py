@@ -2,7 +2,7 @@
 
 import typer
 
-from . import build
+from . import build, doctor, push
 from .shell import Commands
 
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False)
@@ -16,3 +16,5 @@ def main(
 
 
 app.command()(build.build)
+app.command()(push.push)
+app.command()(doctor.doctor)

@@ -1,0 +1,102 @@
+"""What a release would meet on the Hub, and every refusal that needn't wait for the check."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..errors import UsageError
+from .compatibility import additions, breaks
+from .interface import Interface, Reader, Unreadable, read_interface
+from .names import branch_of, versions_among
+from .precedence import hides
+from .release import Release, metadata_path, sources_of, variants_among
+from .remote import Commit, Remote
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    private: bool = False
+    dry_run: bool = False
+    create_pr: bool = False
+    overwrite_readme: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    remote: Remote
+    release: Release
+    options: Options
+    base: Commit  # the version as it was found; a push goes on top of this or not at all
+    # The published variants that the release doesn't build.
+    kept: tuple[str, ...]
+    removed: tuple[str, ...]
+
+
+def survey(remote: Remote, release: Release, options: Options) -> Survey:
+    """Compare `release` with its version on the Hub. Writes nothing and runs nothing."""
+    require_privacy(remote, options)
+    branches, branch = remote.branches(), branch_of(release.version)
+    if options.create_pr and branch not in branches:
+        raise UsageError(
+            f"{remote.repo_id} has no {branch}, and a pull request needs a version that exists.",
+            "Push without --create-pr, or ask the repo's owner to.",
+        )
+    base = remote.commit_at(branches.get(branch))
+    published = {
+        variant: sources_of(remote.read(base, metadata_path(variant)))
+        for variant in variants_among(base.files)
+    }
+    others = [variant for variant in published if variant not in release.variants]
+    stale = [variant for variant in others if published[variant] != release.sources]
+    removed = [old for old in stale if any(hides(old, new) for new in release.variants)]
+    kept = [variant for variant in others if variant not in removed]
+    found = Survey(remote, release, options, base, tuple(kept), tuple(removed))
+
+    # A variant whose metadata can't be read has no users to break.
+    changing = [name for name in published if published[name] not in (None, release.sources)]
+    if problems := dict.fromkeys(_incompatibilities(found, changing)):
+        listed = "".join(f"\n  - {problem}" for problem in problems)
+        raise UsageError(
+            f"This build would break the users of {remote.repo_id} {branch}:{listed}",
+            f"Publish it as a new version: --version {versions_among(branches)[-1] + 1}",
+        )
+    for variant in stale:
+        if variant in removed:
+            log.warning("%s is stale and would hide this build: the push removes it.", variant)
+        else:
+            log.warning("%s is from other sources and hides nothing: it stays as it is.", variant)
+    return found
+
+
+def require_privacy(remote: Remote, options: Options) -> None:
+    if options.private and remote.exists and not remote.private:
+        raise UsageError(
+            f"{remote.repo_id} is already public, so nothing was uploaded.",
+            f"Make it private at {remote.url}/settings, or push without --private.",
+        )
+
+
+def _incompatibilities(found: Survey, variants: list[str]) -> Iterator[str]:
+    if not variants:
+        return
+
+    def interface(variant: str, read: Reader) -> Interface:
+        return read_interface(lambda path: read(f"build/{variant}/{path}"))
+
+    release = found.release
+    try:
+        new = interface(release.variants[0], release.files.get)
+    except Unreadable as reason:
+        yield f"this build can't be compared: {reason}"
+        return
+    for variant in variants:
+        try:
+            old = interface(variant, lambda path: found.remote.read(found.base, path))
+        except Unreadable as reason:
+            yield f"{variant} can't be compared: {reason}"
+            continue
+        yield from breaks(old, new)
+        if variant in found.kept and (names := additions(old, new)):
+            yield f"{variant} isn't rebuilt, so it would lack {', '.join(names)}"
