@@ -43,7 +43,7 @@ def push(
 ) -> None:
     """Check a project, then publish it to the Hugging Face Hub."""
     if repo and folder is None and Path(repo).is_dir() and not re.fullmatch(r"\w[^/]*/[^/]+", repo):
-        repo, folder = None, Path(repo)
+        folder, repo = Path(repo), None
     pushed = on_project(
         lambda project: kernelgen.push(
             repo,

@@ -8,6 +8,9 @@ from functools import cache
 
 # A file of one variant by its path there, or None when it has none.
 Reader = Callable[[str], bytes | None]
+Module = tuple[str, ...]
+# A top-level name's statement, or the module and the name that it stands for.
+Definition = ast.stmt | tuple[Module, str]
 
 _FLAGS = {"has_backward": True, "can_torch_compile": False}  # with the loader's defaults
 _MAKES_WEIGHTS = re.compile(r"Parameter\w*|Linear|Embedding|Conv\d[dD]|\w*Norm")
@@ -61,9 +64,6 @@ def read_interface(read: Reader) -> Interface:
     return Interface(exports, layers)
 
 
-Module = tuple[str, ...]
-
-
 class _Source:
     """The modules of a package, and the way from a name to its definition."""
 
@@ -81,15 +81,16 @@ class _Source:
                     raise Unreadable("its __all__ isn't a list of literals") from None
         return names
 
-    def names(self, module: Module) -> dict[str, ast.stmt | tuple[Module, str]]:
-        """Each top-level name: its statement, or the module and name that it is imported from."""
+    def names(self, module: Module, inside: tuple[Module, ...] = ()) -> dict[str, Definition]:
         tree, package = self.module(module)
-        names: dict[str, ast.stmt | tuple[Module, str]] = {}
+        names: dict[str, Definition] = {}
         for node in _statements(tree):
             if isinstance(node, ast.ImportFrom) and node.level:
                 home = package[: len(package) - node.level + 1]
                 home += tuple(node.module.split(".")) if node.module else ()
                 names |= {alias.asname or alias.name: (home, alias.name) for alias in node.names}
+                if names.pop("*", None) and home not in inside:
+                    names |= {name: (home, name) for name in self.names(home, (*inside, module))}
             elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Name):
                 names |= dict.fromkeys(_assigned(node), (module, node.value.id))
             elif isinstance(node, ast.ClassDef | ast.FunctionDef):
@@ -98,7 +99,7 @@ class _Source:
 
     def find(self, module: Module, name: str) -> tuple[ast.stmt | None, Module]:
         seen = set()
-        found: ast.stmt | tuple[Module, str] | None = (module, name)
+        found: Definition | None = (module, name)
         while isinstance(found, tuple) and found not in seen:
             seen.add(found)
             module, name = found
