@@ -12,7 +12,10 @@ from .twin import Twin, run
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of a module. Its tensors are the model's own objects, so `is` links two calls."""
+    """One call of a module. Its tensors are the model's own objects, so `is` links two calls.
+
+    A model that adds its residual in place may have changed their values since.
+    """
 
     path: str
     module: nn.Module

@@ -13,14 +13,16 @@ from .fields import Values, Where, is_count, parts
 
 LAYER_COUNT = re.compile(
     r"(conf_)?num_(hidden_|encoder_|decoder_|global_)?layers|n_layers?|(en|de)coder_layers"
-    r"|depth|num_blocks"
+    r"|depth|num_blocks|num_layers_per_stack"
 )
 LAYER_INDICES = re.compile(r".*(layers|_idxs|layer_ids|_indexes|_indices)")
 FIRST_LAYERS = re.compile(r"first_k_dense_replace|num_dense_(layers|blocks)|max_window_layers")
 LAST_LAYERS = re.compile(r"num_kv_shared_layers")
+BACKBONE_STAGES = ("stage_names", "out_features", "out_indices")  # derived from the count
 POSITION = re.compile(r".*(layer_?(idx|id|index|num|number)|block_(idx|id|index))")
 # An attribute with more values than this is a function of depth, not a mark of a kind.
 MOST_KINDS = 4
+_CONFIG = "<config>"  # in place of a path, for what only the config says about a layer
 
 Traits = dict[tuple[str, str], Hashable]
 
@@ -34,16 +36,14 @@ class Stack:
     paths: tuple[str, ...]  # of the module lists that hold them
     layers: tuple[Traits, ...]
     needed: tuple[int, ...]
+    runs: bool  # a tower's layers only have to load
 
-    def choices(self) -> tuple[Sequence[int], ...]:
+    def choices(self) -> tuple[tuple[int, ...], ...]:
         """Layers to keep, fewest first. A rule such as "every fourth layer" needs a whole run."""
-        count = len(self.layers)
-        return (
-            self.needed,
-            sorted({*self.needed, count - 1}),
-            range(self.needed[-1] + 1),
-            range(count),
-        )
+        count, last = len(self.layers), self.needed[-1]
+        with_final = sorted({*self.needed, count - 1})
+        runs = (last + 1, min(2 * last + 4, count), count)
+        return self.needed, tuple(with_final), *(tuple(range(run)) for run in runs)
 
     def shown_by(self, model: nn.Module, kept: Sequence[int]) -> bool:
         """Whether the layers of `model` are, but for their sizes, the layers `kept`."""
@@ -54,10 +54,16 @@ class Stack:
         true = [{k: v for k, v in self.layers[index].items() if k[0] != _CONFIG} for index in kept]
         if any(_structure(a) != _structure(b) for a, b in zip(small, true, strict=True)):
             return False
-        return _varying(true) <= _varying(small)
+        if not self.runs:
+            return True
+        # What differed must still differ, unless it is a size that shrank to one value.
+        before, after = _values(true), _values(small)
+        return all(len(after[k]) > 1 or not after[k] < seen for k, seen in before.items())
 
 
-def find_stacks(model: nn.Module, config: PreTrainedConfig, values: Values) -> list[Stack]:
+def find_stacks(
+    model: nn.Module, config: PreTrainedConfig, values: Values, main: Where
+) -> list[Stack]:
     """Every stack of layers in the true-size `model`."""
     stacks = []
     for where, part in parts(values):
@@ -68,12 +74,16 @@ def find_stacks(model: nn.Module, config: PreTrainedConfig, values: Values) -> l
             if not (LAYER_COUNT.fullmatch(field) and is_count(count)):
                 continue
             lists = dict(_layer_lists(model, type(owner), count))
+            if field == "num_hidden_layers" and _is_looped(part):
+                continue
             layers = [_traits(list(lists.values()), index) for index in range(count)]
             for key, value in part.items():
                 if _is_per_layer(key, value, count):
                     for traits, item in zip(layers, value, strict=True):
                         traits[_CONFIG, key] = repr(item)
-            stacks.append(Stack(where, field, tuple(lists), tuple(layers), _cover(layers)))
+            stacks.append(
+                Stack(where, field, tuple(lists), tuple(layers), _cover(layers), where == main)
+            )
     return stacks
 
 
@@ -82,6 +92,7 @@ def keep_layers(part: Values, field: str, kept: Sequence[int]) -> None:
     count = part[field]
     if len(kept) == count:
         return
+    looped = _is_looped(part)
     for key, value in part.items():
         if key == "per_layer_config" and value:
             overrides = {int(index): fields for index, fields in value.items()}
@@ -94,10 +105,16 @@ def keep_layers(part: Values, field: str, kept: Sequence[int]) -> None:
             part[key] = sum(index < value for index in kept)
         elif LAST_LAYERS.fullmatch(key) and is_count(value):
             part[key] = sum(index >= count - value for index in kept)
+        elif looped and key == "num_hidden_layers":
+            part[key] = value // count * len(kept)
     part[field] = len(kept)
+    for key in BACKBONE_STAGES:
+        part.pop(key, None)
 
 
-_CONFIG = "<config>"
+def _is_looped(part: Values) -> bool:
+    """Whether `num_hidden_layers` counts passes through a shorter stack."""
+    return is_count(part.get("num_layers_per_stack"))
 
 
 def _is_indices(key: str, value: Any) -> bool:
@@ -133,8 +150,8 @@ def _traits(lists: Sequence[nn.ModuleList], index: int) -> Traits:
     traits: Traits = {}
     for number, layers in enumerate(lists):
         for path, module in layers[index].named_modules(prefix=str(number)):
-            if re.search(r"experts\.(?!0\b)\d", path):
-                continue  # a twin has fewer, and they are all alike
+            if re.search(r"\.[1-9]\d*\b", path):
+                continue  # of a list, such as experts, a twin has fewer, and the first shows all
             traits[path, "class"] = type(module).__name__
             for name, value in vars(module).items():
                 plain = value is None or isinstance(value, int | float | str)
@@ -159,10 +176,6 @@ def _values(layers: Sequence[Traits]) -> dict[tuple[str, str], set[Hashable]]:
         for key, value in traits.items():
             values[key].add(value)
     return values
-
-
-def _varying(layers: Sequence[Traits]) -> set[tuple[str, str]]:
-    return {key for key, seen in _values(layers).items() if len(seen) > 1}
 
 
 def _cover(layers: Sequence[Traits]) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """A config as plain values: a tree of parts, such as a text model and its towers."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeGuard
 
 Values = dict[str, Any]
 Where = tuple[str, ...]
@@ -15,5 +15,12 @@ def parts(values: Values, where: Where = ()) -> Iterator[tuple[Where, Values]]:
             yield from parts(value, (*where, key))
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Any) -> TypeGuard[int]:
     return type(value) is int and value > 0
+
+
+def each_count(value: Any, rule: Callable[[int], int]) -> Any:
+    """`value` with `rule` applied to it, or to its items, where they are counts."""
+    if isinstance(value, list):
+        return [each_count(item, rule) for item in value]
+    return rule(value) if is_count(value) else value

@@ -1,5 +1,6 @@
 """Building and running throwaway models without a trace."""
 
+import copy
 import random
 import warnings
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 
@@ -33,3 +35,9 @@ def own_randomness(seed: int) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """The model with shapes but no storage."""
+    with quietly(), own_randomness(0), torch.device("meta"):
+        return model_class(copy.deepcopy(config))  # some models edit their config

@@ -3,7 +3,6 @@
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import httpx2
 from huggingface_hub import (
     constants,
     get_hf_file_metadata,
@@ -12,11 +11,12 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
+    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
+from huggingface_hub.utils import httpx
 
 from ..errors import UsageError, one_line
 
@@ -71,12 +71,12 @@ def fetch_config(repo: str, *, hint: str = "") -> Path:
             f"There is no model {repo} on the Hub, and no folder of that name.",
             hint or "Check the spelling. If it is private, log in: hf auth login",
         ) from None
-    except (httpx2.HTTPError, EntryNotFoundError, OSError) as error:
-        if isinstance(error, EntryNotFoundError) and isinstance(error, httpx2.HTTPError):
-            raise UsageError(
-                f"{repo} has no {CONFIG}, so Transformers can't load it as a model.",
-                "If it is an adapter or a GGUF file, name the model that it was made from.",
-            ) from None
+    except RemoteEntryNotFoundError:
+        raise UsageError(
+            f"{repo} has no {CONFIG}, so Transformers can't load it as a model.",
+            "If it is an adapter or a GGUF file, name the model that it was made from.",
+        ) from None
+    except (httpx.HTTPError, OSError) as error:
         if isinstance(cached := try_to_load_from_cache(repo, CONFIG), str):
             return Path(cached)
         raise UsageError(

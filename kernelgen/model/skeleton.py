@@ -1,6 +1,5 @@
 """The true-size model with no storage behind it, and how each of its modules was made."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,11 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..errors import Refused, one_line
-from .quiet import own_randomness, quietly
+from .quiet import on_meta
 from .source import ModelSource
 
 # Kept on the module while the model is built, so that a deep copy of a layer takes it along.
@@ -22,7 +20,8 @@ _RECORD = "_kernelgen_init_arguments"
 @dataclass(frozen=True)
 class Skeleton:
     model: PreTrainedModel  # on the meta device
-    init_arguments: Mapping[str, inspect.BoundArguments]  # by module path, without `self`
+    # By module path, without `self`. A module made at import time has no entry.
+    init_arguments: Mapping[str, inspect.BoundArguments]
 
 
 def build_skeleton(source: ModelSource) -> Skeleton:
@@ -30,11 +29,12 @@ def build_skeleton(source: ModelSource) -> Skeleton:
     classes = {type(module) for module in true_size_model(source).modules()}
     with _recording(classes):
         model = true_size_model(source)
+    signatures = {cls: _init_signature(cls) for cls in classes}
     arguments = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if _RECORD in vars(module):
             args, kwargs = vars(module)[_RECORD]
-            arguments[path] = _init_signature(type(module)).bind(*args, **kwargs)
+            arguments[path] = signatures[type(module)].bind(*args, **kwargs)
     for module in model.modules():
         vars(module).pop(_RECORD, None)
     return Skeleton(model, arguments)
@@ -43,6 +43,11 @@ def build_skeleton(source: ModelSource) -> Skeleton:
 def true_size_model(source: ModelSource) -> PreTrainedModel:
     try:
         return on_meta(source.model_class, source.config)
+    except ImportError as error:
+        raise Refused(
+            f"{source.name} needs a library that isn't installed ({one_line(error)}).",
+            "Install it.",
+        ) from error
     except Exception as error:
         raise Refused(
             f"Transformers can't build {source.model_class.__name__} from the config of "
@@ -51,12 +56,6 @@ def true_size_model(source: ModelSource) -> PreTrainedModel:
         ) from error
 
 
-def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
-    with quietly(), own_randomness(0), torch.device("meta"):
-        return model_class(copy.deepcopy(config))  # some models edit their config
-
-
-@functools.cache
 def _init_signature(cls: Any) -> inspect.Signature:
     signature = inspect.signature(cls.__init__)
     return signature.replace(parameters=list(signature.parameters.values())[1:])

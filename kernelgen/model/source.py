@@ -1,5 +1,6 @@
 """From what a person types to a config and a model class. No weights are read."""
 
+import copy
 import json
 import math
 import os
@@ -13,9 +14,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import Refused, UsageError, one_line
 from ..project import Project, StrPath, read_text
-from . import remote
+from . import defaults, remote
 from .classes import custom_class, stock_class
-from .quiet import quietly
+from .quiet import on_meta, quietly
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 DEFAULT_CONFIG = {
@@ -34,7 +35,14 @@ DEFAULT_CONFIG = {
     "dtype": "bfloat16",
 }
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
-_NOT_STORED = ("transformers_version", "_name_or_path", "name_or_path")
+# Facts about one machine. An implementation can even name code on the Hub, to be run unasked.
+_NOT_STORED = (
+    "transformers_version",
+    "_name_or_path",
+    "name_or_path",
+    "attn_implementation",
+    "experts_implementation",
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ def resolve_model(text: StrPath | None, *, trust_remote_code: bool = False) -> M
         return _from_file(path / remote.CONFIG, trust_remote_code)
     types = {_folded(name): name for name in CONFIG_MAPPING}
     if isinstance(text, str) and (model_type := types.get(_folded(typed))):
-        return _source(model_type, {"model_type": model_type})
+        return _from_type(model_type)
     if os.path.isfile(path):  # noqa: PTH113
         return _from_file(path, trust_remote_code)
     if os.path.isdir(path):  # noqa: PTH112
@@ -101,6 +109,25 @@ def _folded(name: str) -> str:
     return name.casefold().replace("-", "").replace("_", "")
 
 
+def _from_type(model_type: str) -> ModelSource:
+    default = _source(model_type, {"model_type": model_type})
+    values = _decode(dump_config(default))
+    completed = copy.deepcopy(values)
+    if defaults.complete(completed, defaults.TO_BUILD) and not _builds(default):
+        values = completed
+    defaults.complete(values, defaults.TO_RUN)
+    defaults.add_attention(values)
+    return _source(model_type, values)
+
+
+def _builds(source: ModelSource) -> bool:
+    try:
+        on_meta(source.model_class, source.config)
+    except Exception:
+        return False
+    return True
+
+
 def _from_hub(repo: str, trust: bool, hint: str = "") -> ModelSource:
     values = _read(remote.fetch_config(repo, hint=hint))
     if isinstance(auto_map := values.get("auto_map"), dict):
@@ -124,16 +151,20 @@ def _from_file(path: Path, trust: bool) -> ModelSource:
     )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _decode(text: str) -> Any:
     def decode(values: dict[str, Any]) -> Any:
         # Transformers writes infinity as {"__float__": "Infinity"}.
         special = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
         return special.get(str(values.get("__float__")), _portable(values))
 
+    return json.loads(text, object_hook=decode)
+
+
+def _read(path: Path) -> dict[str, Any]:
     if path.suffix.lower() != ".json":
         raise UsageError(f"{path} isn't a .json file.", "Name the model's folder or its config.")
     try:
-        values = json.loads(read_text(path), object_hook=decode)
+        values = _decode(read_text(path))
     except json.JSONDecodeError as error:
         raise UsageError(f"{path} isn't valid JSON: {error}.", "Mend that line.") from None
     if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
@@ -153,6 +184,8 @@ def _source(
     trust: bool = False,
 ) -> ModelSource:
     model_type, auto_map = values["model_type"], values.get("auto_map") or {}
+    if not isinstance(auto_map, dict):
+        raise UsageError(f"The auto_map in the config of {name} isn't a table.", "Mend the config.")
     if model_type == "mistral" and "layer_types" in values:
         model_type = "ministral"  # as AutoConfig reads it
     own_auto_class = custom_class(auto_map, values.get("architectures") or [])
@@ -183,11 +216,11 @@ def _source(
 
 
 def _config(name: str, config_class: Any, values: dict[str, Any]) -> PreTrainedConfig:
-    fields = json.loads(json.dumps(values))  # a config keeps and edits what it is given
+    fields = copy.deepcopy(values)  # a config keeps and edits what it is given
     del fields["model_type"]
     try:
         with quietly():
-            return config_class(**fields)
+            return config_class.from_dict(fields)
     except Exception as error:
         raise Refused(
             f"Transformers rejects the config of {name} ({one_line(error.__cause__ or error)}).",
