@@ -113,7 +113,9 @@ def test_a_fault_at_any_request_leaves_the_version_whole(hub, old, new, update, 
 
 
 @pytest.mark.parametrize("update", [False, True], ids=["first", "update"])
-def test_of_two_racing_pushes_the_later_is_told(hub, old, new, update, tmp_path):
+def test_of_two_racing_pushes_the_later_is_told(hub, new, update, tmp_path):
+    # The same file names throughout: deleting a file twice would give the race away by itself.
+    old = release_of(tmp_path / "old")
     rival = release_of(tmp_path / "rival", "rival")
     outcomes = set()
     for number in itertools.count():
