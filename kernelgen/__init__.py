@@ -7,12 +7,14 @@ from .errors import KernelgenError, UsageError
 
 if TYPE_CHECKING:
     from .builder import build
+    from .checks import check
     from .environment import doctor
     from .hub.push import push
 
 # Imported on first use, so that `--help` and an unchanged build never pay for torch.
 _HOMES = {
     "build": "builder",
+    "check": "checks",
     "doctor": "environment",
     "push": "hub.push",
 }
@@ -21,6 +23,7 @@ __all__ = [
     "KernelgenError",
     "UsageError",
     "build",
+    "check",
     "doctor",
     "push",
 ]

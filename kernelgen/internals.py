@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from transformers import PreTrainedModel, conversion_mapping
+from transformers import core_model_loading as loading
 from transformers.utils import output_capturing
 
 
@@ -43,6 +44,40 @@ def keep_own_output_recorders(model: PreTrainedModel) -> None:
             output_capturing._CAN_RECORD_REGISTRY[module] = copy.deepcopy(
                 module._can_record_outputs
             )
+
+
+def as_saved(model: PreTrainedModel, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Tensors under `model`'s parameter names, as `save_pretrained` would write them."""
+    return loading.revert_weight_conversion(model, tensors)
+
+
+def as_loaded(model: PreTrainedModel, tensors: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's tensors, put through the rules that `model` was loaded with."""
+    rules = model._weight_conversions
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    own, loaded, pending = model.state_dict(), {}, {}
+    for key in sorted(tensors, key=loading.dot_natural_key):
+        prefix = model.base_model_prefix
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
+        if name not in own and key in own:
+            loaded[key] = tensors[key]
+        elif pattern is None:
+            loaded[name] = tensors[key]
+        else:
+            if name not in pending:
+                pending[name] = copy.deepcopy(by_pattern[pattern])
+            pending[name].add_tensor(name, key, pattern, tensors[key])
+    for name, rule in pending.items():
+        for target, value in rule.convert(name, model=model, config=model.config).items():
+            loaded[target] = value[0] if isinstance(value, list) else value
+    return loaded
+
+
+def unsplit_class_names(model: PreTrainedModel) -> set[str]:
+    """The classes that `device_map` keeps on one device."""
+    return set(model._no_split_modules or ())
 
 
 def _subclasses(cls: type) -> Iterator[Any]:

@@ -1,5 +1,63 @@
-"""Proving a built package against the stock model."""
+"""Proving a built package against the stock model. Only the worker process imports torch."""
 
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..errors import UsageError
+from ..package import open_package, require_uses
+from ..project import StrPath
+from .catalog import group_of, select
+from .job import Job, Options
 from .report import CheckResult, Report
+from .supervisor import supervise, warm_worker
 
-__all__ = ["CheckResult", "Report"]
+__all__ = ["CheckResult", "Report", "check", "warm_worker"]
+
+TIMEOUT = 120.0
+FULL_TIMEOUT = 3600.0
+
+
+def check(
+    target: StrPath | None = None,
+    *,
+    model: str | None = None,
+    only: Sequence[str] = (),
+    with_: Sequence[str] = (),
+    full: bool = False,
+    use: Sequence[str] = (),
+    timeout: float | None = None,
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Check a project, a folder of builds or a Hub repo against the stock model.
+
+    `only` names checks or groups, and `with_` adds checks that don't run by default. `timeout`
+    is the seconds that one case may take.
+    """
+    names = select(only, with_)
+    if timeout is not None and not 0 < timeout < 1e6:
+        raise UsageError(f"The time limit can't be {timeout:g} s.", "Try --timeout 120.")
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"The seed can't be {seed}.", f"Choose one from 0 to {2**32 - 1}.")
+    package = open_package(target, use=use, trust_remote_code=trust_remote_code)
+    if not package.project and any(group_of(name) != "package" for name in names):
+        require_uses(package)
+
+    options = Options(seed=seed, full=full, real_weights=model is not None)
+    limit = timeout or (FULL_TIMEOUT if full else TIMEOUT)
+    report = supervise(Job(package, names, model, trust_remote_code, options, limit))
+
+    command = ["kernelgen", "check", *([str(target)] if target else [])]
+    valued = [("--model", model), ("--seed", seed), ("--timeout", timeout)]
+    for flag, value in [*valued, *(("--use", text) for text in use)]:
+        command += [flag, str(value)] if value else []
+    command += ["--full"] * full + ["--trust-remote-code"] * trust_remote_code
+    return replace(report, checks=tuple(_with_replay(c, command) for c in report.checks))
+
+
+def _with_replay(result: CheckResult, command: Sequence[str]) -> CheckResult:
+    if result.status != "failed":
+        return result
+    replay = shlex.join([*command, "--only", result.name])
+    return replace(result, detail=f"{result.detail}\nReplay: {replay}")

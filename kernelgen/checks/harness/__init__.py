@@ -1,0 +1,1 @@
+"""What the checks share: the models, the layers, the cases and the tolerance."""

@@ -1,0 +1,116 @@
+"""The likely cause of a wrong result: from where it is wrong, or from a mistake that gives it."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from transformers.activations import ACT2FN
+
+from .tolerance import Mismatch, distance
+
+if TYPE_CHECKING:
+    from .trial import Trial
+
+Mistake = tuple[str, Callable[[nn.Module], object]]
+
+_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
+
+
+def diagnose(trial: "Trial", mismatch: Mismatch) -> str:
+    """A sentence, or "" when nothing fits."""
+    if mismatch.name.startswith("gradient") and not mismatch.got.any():
+        return "backward returns None or zeros for it."
+    return _by_mistake(trial, mismatch) or _by_pattern(mismatch)
+
+
+def _by_pattern(mismatch: Mismatch) -> str:
+    got, exact, bound = mismatch.got, mismatch.exact, mismatch.bound
+    wrong = ~((got - exact).abs() <= bound).reshape(-1, got.shape[-1] if got.ndim else 1)
+    for axis, noun, cause in [
+        (0, "columns", "a mask, or a block that is narrower than the row"),
+        (1, "rows", "the grid, a mask or the row stride"),
+    ]:
+        lines = wrong.all(axis)
+        first = int(lines.int().argmax())
+        if first and lines[first:].all() and not wrong.any(axis)[:first].any():
+            return f"only {noun} from {first} on are wrong: look at {cause}."
+    factor = float((got * exact).sum() / exact.square().sum())
+    if got.numel() > 8 and abs(factor - 1) > 1e-3 and distance(got, exact * factor) <= 2 * bound:
+        return f"every value is {factor:.4g} times too large: look at a divisor, a count or a sign."
+    return ""
+
+
+def _by_mistake(trial: "Trial", mismatch: Mismatch) -> str:
+    if not mismatch.name.startswith("output") or not mismatch.got.isfinite().all():
+        return ""
+    for cause, make in _mistakes(trial.stock):
+        mistaken = copy.deepcopy(trial.stock)
+        with torch.no_grad():
+            make(mistaken)
+        try:
+            result = trial.run(mistaken).results[mismatch.name]
+        except Exception:  # not every mistake can be made in every module
+            continue
+        if distance(result, mismatch.got) <= min(4 * mismatch.bound, _error(mismatch) / 8):
+            return cause
+    return ""
+
+
+def _error(mismatch: Mismatch) -> float:
+    return distance(mismatch.got, mismatch.exact)
+
+
+def _mistakes(stock: nn.Module) -> Iterator[Mistake]:
+    """Common slips, each as an edit that makes the stock module compute what the slip would."""
+    parameters = dict(stock.named_parameters())
+    weighted = [n.removesuffix(".weight") for n in parameters if n.endswith(".weight")]
+    for a, b in combinations(weighted[:8], 2):
+        if parameters[f"{a}.weight"].shape == parameters[f"{b}.weight"].shape:
+            names = " and ".join(path.rpartition(".")[2] for path in (a, b))
+            yield f"{names} look swapped.", partial(_swap, a, b)
+    for name, parameter in list(parameters.items())[:16]:
+        for cause, change in _slips(name, parameter):
+            yield cause, partial(_change, name, change)
+    activations = tuple({type(ACT2FN[name]) for name in _ACTIVATIONS})
+    for path, module in stock.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and "eps" in name:
+                for other in (0.0, 1e-5, 1e-6, 1e-8, 1e-12):
+                    cause = f"{name} looks like {other:g}, and the model's is {value:g}."
+                    yield cause, partial(_set, path, name, other)
+        if path and isinstance(module, activations):
+            parent, _, name = path.rpartition(".")
+            for kind in _ACTIVATIONS:
+                cause = f"the activation looks like {kind}, not {type(module).__name__}."
+                yield cause, partial(_set, parent, name, ACT2FN[kind])
+
+
+def _slips(name: str, weight: torch.Tensor) -> Iterator[tuple[str, Callable[..., torch.Tensor]]]:
+    if weight.ndim == 1:
+        yield f"it scales by 1 + {name}, and the model by {name} alone.", lambda w: w + 1
+        yield f"it scales by {name} alone, and the model by 1 + {name}.", lambda w: w - 1
+        yield f"{name} is never applied.", torch.ones_like
+        yield f"{name} is never applied.", torch.zeros_like
+    elif weight.ndim == 2:
+        yield f"the halves of {name} look swapped.", lambda w: w.roll(len(w) // 2, 0)
+        if weight.shape[0] == weight.shape[1]:
+            yield f"{name} looks transposed.", lambda w: w.T.clone()
+
+
+def _swap(a: str, b: str, module: nn.Module) -> None:
+    first, second = module.get_submodule(a), module.get_submodule(b)
+    module.set_submodule(a, second)
+    module.set_submodule(b, first)
+
+
+def _change(name: str, change: Callable[..., torch.Tensor], module: nn.Module) -> None:
+    parameter = module.get_parameter(name)
+    parameter.copy_(change(parameter))
+
+
+def _set(path: str, name: str, value: object, module: nn.Module) -> None:
+    setattr(module.get_submodule(path), name, value)

@@ -1,0 +1,45 @@
+"""What the checks run on."""
+
+import platform
+from importlib import metadata, util
+
+import torch
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def interprets() -> bool:
+    """Whether Triton kernels run on CPU tensors here."""
+    if util.find_spec("triton") is None:
+        return False
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def describe() -> str:
+    if has_gpu():
+        return str(torch.cuda.get_device_name())
+    return f"{platform.machine()} CPU" + ", Triton's interpreter" * interprets()
+
+
+def versions() -> dict[str, str]:
+    found = {"transformers": "", "torch": str(torch.__version__), "kernels": "", "triton": ""}
+    for name in found:
+        try:
+            found[name] = found[name] or metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = "not installed"
+    return found
+
+
+def is_healthy() -> bool:
+    """False after a fault on the GPU, which every later call in this process would report."""
+    try:
+        if has_gpu():
+            torch.ones(1, device="cuda").item()
+    except RuntimeError:
+        return False
+    return True

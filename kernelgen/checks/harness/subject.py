@@ -1,0 +1,182 @@
+"""The one argument of every check: the package, the model, and set-up that is made once."""
+
+import ast
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from warnings import WarningMessage
+
+from kernels import get_local_kernel
+
+from ...card import Use
+from ...model import ModelSource, Skeleton, build_skeleton
+from ...package import Package
+from ..job import Options, Step
+from ..places import source_name
+from . import machine
+from .compilation import Compilation
+from .device_code import DeviceCode, reachable_from
+from .interpreter import Interpreter
+from .models import Models
+from .pairs import Pair, find_pairs
+from .resize import at_true_size
+from .verdict import Failed, Skipped, failing_as, shared
+
+OnStep = Callable[[Step, bool], None]
+
+
+class Subject:
+    def __init__(
+        self,
+        package: Package,
+        source: ModelSource,
+        options: Options,
+        scratch: Path,
+        on_step: OnStep,
+        cleanup: ExitStack,
+    ) -> None:
+        self.package, self.source, self.options = package, source, options
+        self.scratch, self.cleanup = scratch, cleanup
+        self.gpu = machine.has_gpu()
+        self.device = "cuda" if self.gpu else "cpu"
+        self.capped = not (self.gpu or options.full)
+        self.interpreter = Interpreter()
+        if machine.interprets():
+            cleanup.enter_context(self.interpreter.installed())
+        self.case = self._check = ""
+        self._on_step = on_step
+        self._warned: list[Sequence[WarningMessage]] = []
+
+    def begin(self, check: str, warned: Sequence[WarningMessage]) -> None:
+        self._check = check
+        self._warned.append(warned)
+        self.step("")
+
+    def step(self, case: str, *, timed: bool = True) -> None:
+        """Name the case that runs next, and give it the time limit afresh."""
+        self.case = case
+        self._on_step(Step(self._check, case), timed)
+
+    @property
+    def warnings(self) -> list[str]:
+        """All so far, since a package gives each warning only once."""
+        return [str(warning.message) for warned in self._warned for warning in warned]
+
+    @property
+    def variants(self) -> list[Path]:
+        folders = (self.package.root / "build").iterdir()
+        return sorted(f for f in folders if f.is_dir() and not f.name.startswith((".", "_")))
+
+    @shared
+    def sources(self) -> list[tuple[str, ast.Module]]:
+        """Each distinct Python file of the build, by the name that its author knows."""
+        trees = {}
+        for variant in self.variants:
+            for path in sorted(variant.rglob("*.py")):
+                name, text = source_name(self.package, path), path.read_bytes()
+                if (key := (path.relative_to(variant), text)) not in trees:
+                    try:
+                        trees[key] = name, ast.parse(text)
+                    except SyntaxError as error:
+                        raise Failed(f"{name}:{error.lineno}: {error.msg}") from None
+        return list(trees.values())
+
+    @shared
+    def loadable(self) -> Package:
+        """The package. With no variant for the CPU, its pure Python one for a GPU stands in."""
+        for root in [self.package.root, *self._stand_ins()]:
+            self.step("Importing the package")
+            with failing_as("the package can't be imported as it was built.", self.package):
+                try:
+                    get_local_kernel(root)
+                except FileNotFoundError as error:
+                    if "build variant" not in str(error):
+                        raise
+                else:
+                    self.step("")
+                    return replace(self.package, root=root)
+        names = ", ".join(variant.name for variant in self.variants)
+        raise Skipped(f"The package has no variant that loads on this machine, only {names}.")
+
+    def _stand_ins(self) -> list[Path]:
+        return [v for v in self.variants if v.name in ("torch-cuda", "torch-rocm", "torch-xpu")]
+
+    @shared
+    def module(self) -> ModuleType:
+        return get_local_kernel(self.loadable.root)
+
+    @property
+    def variant(self) -> Path:
+        """The variant that is loaded."""
+        file = Path(str(self.module.__file__))
+        return next(variant for variant in self.variants if file.is_relative_to(variant))
+
+    @shared
+    def layers(self) -> dict[Use, Any]:
+        """The kernel class of each entry of the mapping."""
+        if not self.package.uses:
+            raise Failed(
+                "The card shows no KernelConfig, so nothing says what to replace.",
+                "the snippet was removed from CARD.md. Restore it, or give --use KEY=Class.",
+            )
+        if not hasattr(self.module, "layers"):
+            raise Failed(
+                "The package has no `layers`.", "__init__.py lacks `from . import layers`."
+            )
+        for use in self.package.uses:
+            if not hasattr(self.module.layers, use.layer):
+                raise Failed(
+                    f"The mapping names {use.layer}, which layers.py doesn't define.",
+                    "the class was renamed in layers.py and not in the card, or the reverse.",
+                )
+        return {use: getattr(self.module.layers, use.layer) for use in self.package.uses}
+
+    @shared
+    def device_code(self) -> dict[Use, DeviceCode]:
+        return {use: reachable_from(cls, self.module) for use, cls in self.layers.items()}
+
+    @shared
+    def skeleton(self) -> Skeleton:
+        return build_skeleton(self.source)
+
+    @shared
+    def models(self) -> Models:
+        return Models(self)
+
+    @shared
+    def pairs(self) -> list[Pair]:
+        """Each kernel beside what it replaces, at the twin's widths."""
+        return find_pairs(self.models)
+
+    @shared
+    def true_pairs(self) -> list[Pair]:
+        return at_true_size(self)
+
+    @shared
+    def compilation(self) -> Compilation:
+        return Compilation(self)
+
+    def require_gpu(self) -> None:
+        if not self.gpu:
+            raise Skipped("It needs a GPU.")
+
+    def proved(self, detail: str) -> str:
+        """`detail`, unless what was just found right was only the package's fall-back."""
+        if reason := self.why_kernels_cant_run():
+            raise Skipped(f"Only the PyTorch fall-back ran, and it is right: {reason}")
+        return detail
+
+    def why_kernels_cant_run(self) -> str:
+        if self.gpu:
+            return ""
+        project, code = self.package.project, self.device_code.values()
+        if project and project.backend == "cuda":
+            return "CUDA code needs a GPU."
+        if not machine.interprets() and any(c.triton or c.unimportable for c in code):
+            return "Triton's interpreter isn't available here."
+        if any(c.triton for c in code) and not self.interpreter.launches:
+            return "no Triton kernel was launched on the CPU."
+        return ""

@@ -1,0 +1,1 @@
+"""Checks of each kernel alone, against the stock modules that it replaces."""

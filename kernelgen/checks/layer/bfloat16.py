@@ -1,0 +1,13 @@
+"""In bfloat16, results and gradients are no worse than twice the stock module's error."""
+
+import torch
+
+from ..harness.subject import Subject
+from ..harness.trial import in_16_bits
+from ..harness.verdict import Skipped
+
+
+def run(subject: Subject) -> str:
+    if not subject.gpu and any(code.triton for code in subject.device_code.values()):
+        raise Skipped("It needs a GPU: Triton's interpreter is unreliable in bfloat16.")
+    return in_16_bits(subject, torch.bfloat16)

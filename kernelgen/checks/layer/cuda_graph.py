@@ -1,0 +1,41 @@
+"""A layer that says `can_torch_compile` can be captured in a CUDA graph, and replays rightly."""
+
+from typing import Any
+
+import torch
+
+from ..harness.subject import Subject
+from ..harness.tensors import tensors_in
+from ..harness.trial import MANY, ONE, SOME, Case, Trial, try_all
+from ..harness.verdict import Skipped
+
+_CAUSE = "a wait for the GPU, such as .item(), or a launch that isn't on the current stream."
+
+
+def run(subject: Subject) -> str:
+    subject.require_gpu()
+    pairs = [pair for pair in subject.true_pairs if pair.can_compile]
+    if not pairs:
+        raise Skipped("No layer sets can_torch_compile, so compiled models won't capture them.")
+    cases = [(pair, Case(size, torch.bfloat16)) for size in (ONE, SOME, MANY) for pair in pairs]
+    return try_all(subject, cases, _CAUSE, _replays)
+
+
+def _replays(trial: Trial) -> float:
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        activations = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
+        values = [tensor.clone() for tensor in activations]
+        trial.kernel(*args, **kwargs)  # compiles
+        for tensor in activations:
+            tensor.zero_()
+        graph = torch.cuda.CUDAGraph()
+        # The outer context puts the stream back, which a capture that fails leaves undone.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+            output = trial.kernel(*args, **kwargs)
+        for tensor, value in zip(activations, values, strict=True):
+            tensor.copy_(value)
+        graph.replay()
+        return [tensor.clone() for tensor in tensors_in(output)]
+
+    trial.reference  # noqa: B018  (if the stock module can't do this, stop here)
+    return trial.verify(trial.run_kernel(call=captured).results)

@@ -1,0 +1,48 @@
+"""The weights that `--model` names give the stock logits too. Their outliers are not the twin's."""
+
+import psutil
+import torch
+
+from ..harness.subject import Subject
+from ..harness.verdict import Skipped, StockFailed, failing_as
+from ..harness.whole import compare, summary
+
+# With kernels, stock, and a copy of the stock model on its way to float64.
+BYTES_A_PARAMETER = 4 + 4 + 12
+
+
+def run(subject: Subject) -> str:
+    checkpoint = subject.source.checkpoint
+    if not (subject.options.real_weights and checkpoint):
+        raise Skipped("No real weights were named: give --model a Hub id or a checkpoint's folder.")
+    models = subject.models
+    models.kernel  # noqa: B018  (its failure is the better message)
+    needed = BYTES_A_PARAMETER * sum(p.numel() for p in subject.skeleton.model.parameters())
+    free = torch.cuda.mem_get_info()[0] if subject.gpu else psutil.virtual_memory().available
+    if needed > free:
+        raise Skipped(
+            f"It needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free."
+        )
+
+    name = subject.source.name
+    subject.step(f"Loading {name}", timed=False)
+    try:
+        stock = models.load_stock(checkpoint)
+    except StockFailed as error:
+        raise Skipped(f"The weights of {name} can't be loaded. {error}") from None
+    kernel = models.load(checkpoint)
+
+    def still_alive(*_: object) -> None:
+        subject.step(f"{name}, prefill of 1x24 tokens, float32")
+
+    for model in (kernel, stock):  # the time limit is for one layer, however many there are
+        for path, module in model.named_modules():
+            if path.rpartition(".")[2].isdigit():
+                module.register_forward_pre_hook(still_alive)
+    inputs = models.inputs(1, 24)
+    if "pixel_values" in inputs:
+        size = stock.config.image_size
+        inputs = {"pixel_values": torch.nn.functional.interpolate(inputs["pixel_values"], size)}
+    with failing_as("values that the twin doesn't have, or other widths.", subject.package):
+        share = compare(kernel, stock, inputs)
+    return subject.proved(summary(f"A prefill of {name} matches", share))

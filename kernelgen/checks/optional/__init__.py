@@ -1,0 +1,1 @@
+"""Checks that run only under `--with NAME`. A file here needs no registration."""

@@ -1,0 +1,1 @@
+"""Checks of the built files, with no model."""

@@ -1,0 +1,68 @@
+"""Running checks in this process, and turning however each one ends into a result."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..errors import KernelgenError
+from ..model import ModelSource
+from ..package import Package
+from . import catalog
+from .harness.subject import OnStep, Subject
+from .harness.verdict import Failed, Skipped, as_failure
+from .job import Options
+from .report import CheckResult
+
+
+def check_here(
+    package: Package, source: ModelSource, *, only: Sequence[str] = ("model",), seed: int = 0
+) -> tuple[CheckResult, ...]:
+    """Run checks with no worker, so with no guard against a hang or a crash.
+
+    Without a GPU, Triton code runs only if TRITON_INTERPRET=1 was set before Triton's import.
+    """
+    return tuple(results(package, source, catalog.select(only), Options(seed=seed)))
+
+
+def results(
+    package: Package,
+    source: ModelSource,
+    names: Sequence[str],
+    options: Options,
+    on_step: OnStep = lambda step, timed: None,
+    scratch_under: Path | None = None,
+) -> Iterator[CheckResult]:
+    with ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=scratch_under)))
+        subject = Subject(package, source, options, scratch, on_step, cleanup)
+        loader_log = logging.getLogger("kernels")  # it warns of each layer that has no kernel
+        cleanup.callback(loader_log.setLevel, loader_log.level)
+        loader_log.setLevel(logging.ERROR)
+        reported: dict[Failed, str] = {}
+        for name in names:
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                subject.begin(name, warned)
+                if catalog.group_of(name) == "layer" and "gpu-targets" in names:
+                    with suppress(Exception):  # gpu-targets meets the same error, and reports it
+                        subject.compilation  # noqa: B018  (starts it, beside the other checks)
+                    subject.step("")
+                result = _result(name, subject, reported)
+            yield result
+
+
+def _result(name: str, subject: Subject, reported: dict[Failed, str]) -> CheckResult:
+    try:
+        return CheckResult(name, "passed", catalog.load(name).run(subject))
+    except Skipped as reason:
+        return CheckResult(name, "skipped", str(reason))
+    except KernelgenError:
+        raise
+    except (Exception, SystemExit) as error:
+        failure = as_failure(error, subject.package, subject.case)
+    # Checks share their set-up. When that fails, the first to need it says so.
+    if (first := reported.setdefault(failure, name)) != name:
+        return CheckResult(name, "skipped", f"It can't run until `{first}` passes.")
+    return CheckResult(name, "failed", failure.detail())
