@@ -24,6 +24,9 @@ from .report import CheckResult, Report
 
 log = logging.getLogger(__name__)
 
+MOST_HANGS = 3  # a kernel that hangs does so in every check
+_OUT_OF_TIME = "No answer within the time limit"
+
 _kept: ContextVar["Worker | None"] = ContextVar("worker", default=None)
 
 
@@ -110,6 +113,9 @@ def supervise(job: Job) -> Report:
         while len(results) < len(job.names):
             ready, more = _attempt(worker, replace(job, names=job.names[len(results) :]))
             results += more
+            if sum(_OUT_OF_TIME in result.detail for result in results) >= MOST_HANGS:
+                why = f"{MOST_HANGS} checks have already run out of time."
+                results += [CheckResult(name, "skipped", why) for name in job.names[len(results) :]]
     return Report(tuple(results), ready.model, ready.hardware, ready.versions)
 
 
@@ -145,7 +151,7 @@ def _attempt(worker: Worker, job: Job) -> tuple[Ready, list[CheckResult]]:
 
 def _death(job: Job, step: Step, exit_code: int, output: str) -> str:
     if re.search(r"^Timeout \(.*\)!$", output, re.M):
-        what = f"No answer within the time limit of {job.timeout:g} s."
+        what = f"{_OUT_OF_TIME} of {job.timeout:g} s."
         cause = "a loop that never ends. If it is only slow, raise --timeout."
     else:
         how = signal.strsignal(-exit_code) if exit_code < 0 else f"exit status {exit_code}"

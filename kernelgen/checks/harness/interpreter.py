@@ -3,9 +3,12 @@
 Every private name of Triton that the checks need is in this file.
 """
 
+import inspect
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -13,10 +16,13 @@ import numpy as np
 import torch
 
 from .tensors import map_tensors
+from .verdict import Skipped, root_cause
 
 
 class OutOfBounds(IndexError):
     """On a GPU this reads rubbish, or overwrites another tensor, without a word."""
+
+    likely_cause = "a mask is missing or too wide, or an offset is wrong."
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Interpreter:
         run, load, store = function.run, builder.create_masked_load, builder.create_masked_store
         dot, patch_language = builder.create_dot, interpreter._patch_lang
         patched: dict[int, Any] = {}
+        # Its overflow tests cost a quarter of the time, and outside debug mode nothing reads them.
+        options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
         def recorded_run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             empty = map_tensors(lambda t: torch.empty(0, dtype=t.dtype), (args, kwargs))
@@ -55,7 +63,12 @@ class Interpreter:
                 return None
             self._extents = _extents([*args, *kwargs.values()])
             patched.clear()
-            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            try:
+                return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            except interpreter.InterpreterError as error:
+                if isinstance(cause := root_cause(error), NotImplementedError):
+                    raise Skipped(f"It needs a GPU: the interpreter says {cause}.") from None
+                raise
 
         def patch_language_once(fn: Any) -> Any:
             # Triton patches its language again at each call of a helper such as `tl.sum`, which
@@ -79,7 +92,9 @@ class Interpreter:
 
         with ExitStack() as patches:
             for owner, name, replacement in [
+                *_libdevice_patches(),
                 (function, "run", recorded_run),
+                (interpreter.interpreter_builder, "options", options),
                 (interpreter, "_patch_lang", patch_language_once),
                 (builder, "create_masked_load", guarded_load),
                 (builder, "create_masked_store", guarded_store),
@@ -115,6 +130,32 @@ def _extents(arguments: list[Any]) -> list[tuple[int, int]] | None:
                 storage = tensor.untyped_storage()
                 extents.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
     return extents
+
+
+def _libdevice_patches() -> Iterator[tuple[Any, str, Any]]:
+    """The interpreter has no libdevice: its functions return None. PyTorch has most of them."""
+    from triton.language.extra import libdevice
+    from triton.language.extra.cuda import libdevice as cuda_libdevice
+
+    for module in (libdevice, cuda_libdevice):
+        for name, member in vars(module).items():
+            if inspect.isfunction(member) and not name.startswith("_"):
+                yield module, name, partial(_as_libdevice, name)
+
+
+def _as_libdevice(name: str, x: Any, *others: Any) -> Any:
+    plain = re.sub(r"^fast_(.*)f$", r"\1", name).removesuffix("_rn")
+    if not (hasattr(torch, plain) and hasattr(x, "handle")):
+        raise NotImplementedError(f"it has no libdevice.{name}")
+    values = [
+        getattr(getattr(a, "handle", a), "data", getattr(a, "value", a)) for a in (x, *others)
+    ]
+    result = getattr(torch, plain)(*map(torch.tensor, values))
+    if not result.is_floating_point() or result.shape != x.handle.data.shape:
+        raise NotImplementedError(f"it has no libdevice.{name}")
+    return type(x)(
+        type(x.handle)(result.numpy().astype(x.handle.data.dtype), x.handle.dtype), x.type
+    )
 
 
 def _as_tf32(values: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ... import internals
+from ...errors import Refused, one_line
 from ...model import build_twin
 from ...patching import isolated, load_with_kernels
 from .tensors import Tensors, poisoned_memory
-from .verdict import Failed, by_stock, failing_as, shared
+from .verdict import Failed, StockFailed, by_stock, failing_as, root_cause, shared
 
 if TYPE_CHECKING:
     from .subject import Subject
@@ -29,9 +30,16 @@ class Models:
         subject.step("Building a small twin of the model", timed=False)
         self.subject = subject
         self.twin = build_twin(subject.source, seed=subject.options.seed, **widths)
-        with by_stock():
-            self.checkpoint = self.save(self.twin.model)
-            self.stock, self.stock_loading = self.load_stock(output_loading_info=True)
+        try:
+            with by_stock():
+                self.checkpoint = self.save(self.twin.model)
+                self.stock, self.stock_loading = self.load_stock(output_loading_info=True)
+        except StockFailed as error:  # with every check skipped, anything would pass
+            raise Refused(
+                f"Transformers can't save and load a small {subject.source.model_class.__name__}, "
+                f"so there is nothing to check against ({one_line(root_cause(error))}).",
+                "Name another model with --model.",
+            ) from error
         subject.step("")
 
     def save(self, model: Any, **kwargs: Any) -> Path:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -117,21 +118,33 @@ def layout_of(layer: type) -> Any:
     return getattr(sys.modules[layer.__module__], f"{layer.__name__}Layout", None)
 
 
-def find_sites(model: nn.Module, layers: Mapping[Use, Any]) -> list[Site]:
+def find_sites(model: nn.Module, models: Models) -> list[Site]:
     kernelized = get_kernelized_layers(model)
     places = [(path, None, found) for path, found in kernelized.layers.items()]
     places += [(path, name, found) for (path, name), found in kernelized.funcs.items()]
-    by_name = {(u.layer if layout_of(cls) else u.key): u for u, cls in layers.items()}
-    return [
-        Site(by_name[found.module.kernel_layer_name], path, found.module, function)
-        for path, function, found in places
-    ]
+    sites = []
+    for path, function, found in places:
+        uses = [use for use in models.subject.layers if use.layer == found.repo.layer_name]  # type: ignore[attr-defined]
+        choices = [Site(use, path, found.module, function) for use in uses]
+        sites.append(next((site for site in choices if _key_fits(site, models)), choices[0]))
+    return sites
+
+
+def _key_fits(site: Site, models: Models) -> bool:
+    """Several keys may name one layer, and the loader doesn't say which of them took effect."""
+    if not isinstance(site.use.key, str):
+        return bool(re.fullmatch(site.use.key[0][1].replace("*", r"\w+"), site.path))
+    return any(
+        re.search(site.use.key, type(module).__name__)
+        or site.use.key == getattr(module, "kernel_layer_name", None)
+        for module in site.stock_modules(models.stock)
+    )
 
 
 def find_pairs(models: Models) -> list[Pair]:
     """One pair for each kind of place where a kernel runs."""
     models.kernel  # noqa: B018  (its failure is the better message)
-    sites = find_sites(models.load(), models.subject.layers)  # modules that have never run
+    sites = find_sites(models.load(), models)  # modules that have never run
     everywhere = [module for site in sites for module in site.stock_modules(models.stock)]
     record = cache(partial(_record, models, everywhere))
     pairs: dict[object, Pair] = {}

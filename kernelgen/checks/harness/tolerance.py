@@ -36,7 +36,7 @@ class Mismatch(Failed):
 
 
 def judge(got: Tensors, draw: Callable[[int], Reference], first: Reference | None = None) -> float:
-    """The worst error as a share of its bound. `draw(n)` is the reference, jittered unless n = 0."""
+    """The worst error as a share of its bound. `draw(n)` is the reference, jittered if n > 0."""
     first = first or draw(0)
     for name, stock in first.stock.items():
         if name not in got:

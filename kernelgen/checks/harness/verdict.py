@@ -32,20 +32,28 @@ class Failed(Exception):
 
 
 def as_failure(error: BaseException, package: Package, case: str) -> Failed:
-    failure = error if isinstance(error, Failed) else Failed(describe(error, package))
+    failure = error if isinstance(error, Failed) else _raised(error, package)
     if failure.case is None:
         failure.case = case
     return failure
 
 
-def describe(error: BaseException, package: Package) -> str:
+def root_cause(error: BaseException) -> BaseException:
+    return _causes(error)[-1]
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *(_causes(error.__cause__) if error.__cause__ else ())]
+
+
+def _raised(error: BaseException, package: Package, cause: str = "") -> Failed:
     """What the package raised, and at which of its lines."""
-    chain = [error]
-    while chain[-1].__cause__:
-        chain.append(chain[-1].__cause__)
-    frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
+    frames = [
+        frame for link in _causes(error) for frame in traceback.extract_tb(link.__traceback__)
+    ]
     place = in_package(package, [(f.filename, f.lineno or 0) for f in reversed(frames)])
-    return f"It raised {one_line(chain[-1])}" + (f"\nAt {place}" if place else "")
+    what = f"It raised {one_line(root_cause(error))}" + (f"\nAt {place}" if place else "")
+    return Failed(what, getattr(root_cause(error), "likely_cause", cause))
 
 
 @contextmanager
@@ -59,7 +67,7 @@ def failing_as(cause: str, package: Package) -> Iterator[None]:
         failure.cause = failure.cause or cause
         raise
     except Exception as error:
-        raise Failed(describe(error, package), cause) from error
+        raise _raised(error, package, cause) from error
 
 
 @contextmanager

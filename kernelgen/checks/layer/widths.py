@@ -46,17 +46,18 @@ def _cases(pairs: list[Pair], refused: set[int]) -> Iterator[tuple[Pair, Case]]:
             try:
                 with suppress(StockFailed):
                     pair = resized(small, width, inner)
-                    yield from ((pair, case) for case in _at(width))
+                    yield from ((pair, case) for case in _at(width, pair.has_backward))
             except Failed as failure:
                 if not _names_the_width(failure.__cause__, width):
                     raise
                 refused.add(width)
 
 
-def _at(width: int) -> list[Case]:
+def _at(width: int, grad: bool) -> list[Case]:
+    if width > 10_000:  # the paths of inference take the interpreter too long
+        return [Case(FEW, grad=grad)]
     # At width one a norm's gradient is nothing but rounding.
-    cases = [Case(ONE), Case(FEW, grad=width > 1)]
-    return cases + [Case(FEW, torch.float16)] * (width < 10_000)
+    return [Case(ONE), Case(FEW, grad=grad and width > 1), Case(FEW, torch.float16)]
 
 
 def _names_the_width(error: BaseException | None, width: int) -> bool:

@@ -45,7 +45,7 @@ def _uncalled(subject: Subject, model: Any) -> list[Use]:
     called = set()
     subject.step("A forward pass")
     with ExitStack() as hooks:
-        for site in find_sites(model, subject.layers):
+        for site in find_sites(model, subject.models):
             note = partial(lambda use, *_: called.add(use), site.use)
             hooks.enter_context(site.module.register_forward_pre_hook(note))
         _forward(subject, model, (1, 2), torch.float32)

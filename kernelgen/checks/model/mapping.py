@@ -14,7 +14,7 @@ from ..harness.verdict import fail_on
 
 def run(subject: Subject) -> str:
     models = subject.models
-    sites = find_sites(models.loaded[0], subject.layers)
+    sites = find_sites(models.loaded[0], models)
     counts = Counter(site.use for site in sites)
     fail_on(
         [f"{use.layer} replaces nothing." for use in subject.layers if not counts[use]],
@@ -25,7 +25,7 @@ def run(subject: Subject) -> str:
         if not isinstance(site.use.key, str):
             fail_on(list(_misnamed(site, calls)), "Transformers ignores these parts of a key.")
             fail_on(list(_broken_links(site, calls)), "these modules are siblings, but no chain.")
-    return "; ".join(f"{use.layer} replaces {n} of the twin's modules" for use, n in counts.items())
+    return " ".join(f"{use.layer} replaces {n} of the twin's modules." for use, n in counts.items())
 
 
 def _misnamed(site: Site, calls: dict[str, Call]) -> Iterator[str]:

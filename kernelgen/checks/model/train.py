@@ -9,6 +9,7 @@ from kernels import Mode
 
 from ...model import main_output
 from ...model.quiet import own_randomness
+from ...patching import isolated
 from ..harness.models import gradients
 from ..harness.pairs import without_cache
 from ..harness.subject import Subject
@@ -38,7 +39,9 @@ def run(subject: Subject) -> str:
     subject.step("A training step of 2x5 tokens, float32")
     with failing_as(_CAUSE, subject.package):
         step = partial(_step, subject.options.seed)
-        share = compare(kernel.train(), stock, models.inputs(2, 5), step, renamed)
+        with isolated(subject.package.uses):  # the card's registrations still hold for a user
+            kernel.train()
+        share = compare(kernel, stock, models.inputs(2, 5), step, renamed)
     return subject.proved(
         summary(f"The output and {len(gradients(kernel))} gradients match", share)
     )

@@ -12,7 +12,7 @@ from ..harness.subject import Subject
 from ..harness.verdict import fail_on
 
 _FLAGS = ("has_backward", "can_torch_compile")
-_TOLERATED = {*_FLAGS, "__copy__", "__deepcopy__", *dir(nn.Module)}
+_TOLERATED = {*_FLAGS, "__copy__", "__deepcopy__"}
 
 
 def run(subject: Subject) -> str:
@@ -27,7 +27,7 @@ def _problems(use: Use, layer: Any) -> Iterator[str]:
         return
     if layer.__init__ is not nn.Module.__init__:
         yield f"{name} has an __init__. Only its Layout may."
-    for member in sorted(set(dir(layer)) - _TOLERATED):
+    for member in sorted(set(dir(layer)) - set(dir(nn.Module)) - _TOLERATED):
         yield f"{name} has the member {member}. Only `forward` is carried over: move it out."
     for flag in _FLAGS:
         if not isinstance(getattr(layer, flag, True), bool):
