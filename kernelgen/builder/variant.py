@@ -10,12 +10,13 @@ from pathlib import Path
 
 from ..errors import KernelgenError, UsageError
 from ..project import Project, read_text
+from .native import read_native
 
 Files = Mapping[str, bytes]
 
 _OPS = '''"""Written by the build: the op namespace that is this build's alone."""
 
-import torch
+{prelude}
 
 NAMESPACE = "{namespace}"
 ops = getattr(torch.ops, NAMESPACE)
@@ -24,6 +25,12 @@ ops = getattr(torch.ops, NAMESPACE)
 def add_op_namespace_prefix(name: str) -> str:
     return f"{{NAMESPACE}}::{{name}}"
 '''
+
+_LOAD = """from pathlib import Path
+
+import torch
+
+torch.ops.load_library(str(Path(__file__).with_name("{library}")))"""
 
 # What a package can need at run time. Anything else in the folder, such as a key, stays home.
 _DATA_SUFFIXES = {".json", ".pyi", ".typed"}
@@ -63,14 +70,23 @@ def read_sources(project: Project) -> Files:
 
 def content_hash(project: Project, sources: Files) -> str:
     """Names these sources: every variant built from them has it at the end of its id."""
-    described = [project.name, project.version, project.license, digest(sources)]
+    described: list[object] = [project.name, project.version, project.license, digest(sources)]
+    if project.backend == "cuda":
+        native = read_native(project)
+        units = [[unit.path, *unit.flags] for unit in native.units]
+        described += [digest(native.files), units, native.stable_abi]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
 
 def noarch_variant(project: Project, sources: Files, device: str) -> Variant:
     namespace = f"_{project.module}_{device}_{content_hash(project, sources)}"
-    files = {**sources, "_ops.py": _OPS.format(namespace=namespace).encode()}
+    files = {**sources, "_ops.py": ops_module(namespace)}
     return Variant(f"torch-{device}", with_metadata(project, files, namespace, {"type": device}))
+
+
+def ops_module(namespace: str, library: str | None = None) -> bytes:
+    prelude = _LOAD.format(library=library) if library else "import torch"
+    return _OPS.format(namespace=namespace, prelude=prelude).encode()
 
 
 def with_metadata(

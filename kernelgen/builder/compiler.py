@@ -1,0 +1,137 @@
+"""Compiling and linking with nvcc. Objects are kept, named by all that went into them."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import KernelgenError
+from .archs import Arch
+from .native import Native
+from .portability import unresolved_symbols
+from .store import read_tree, write_tree
+from .toolchain import Toolchain, Torch, run
+from .variant import Files, digest
+
+log = logging.getLogger(__name__)
+
+OBJECTS = ".objects"
+_SUPPORT = ".kernelgen"  # where the files of support/ lie while compiling
+
+
+@dataclass(frozen=True)
+class _Job:
+    path: str
+    command: list[str]
+    output: Path
+
+
+def support_files() -> Files:
+    files = read_tree(Path(__file__).with_name("support"))
+    return {f"{_SUPPORT}/{name}": content for name, content in files.items()}
+
+
+def compile_binary(
+    root: Path,
+    native: Native,
+    namespace: str,
+    archs: Sequence[Arch],
+    toolchain: Toolchain,
+    torch: Torch,
+) -> bytes:
+    cache = root / OBJECTS
+    write_tree(cache, {".gitignore": b"*\n"})
+    jobs = _jobs(cache, native, namespace, archs, toolchain, torch)
+    # A copy, so that an edit made meanwhile can't be filed under the old text's name.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_tree(folder, {**native.files, **support_files()})
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        try:
+            waiting = [job for job in jobs if not job.output.exists()]
+            list(pool.map(lambda job: _compile(job, folder, archs), waiting))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        binary = _link(jobs, folder, toolchain)
+    for stale in set(cache.glob("*.o")) - {job.output for job in jobs}:
+        stale.unlink(missing_ok=True)
+    return binary
+
+
+def _jobs(
+    cache: Path,
+    native: Native,
+    namespace: str,
+    archs: Sequence[Arch],
+    toolchain: Toolchain,
+    torch: Torch,
+) -> list[_Job]:
+    major, minor = native.stable_abi
+    headers = torch.folder / "include"
+    common = [
+        *toolchain.command,
+        *("-std=c++17", "-O3", "-DNDEBUG", "-DUSE_CUDA", "-DCUDA_KERNEL"),
+        f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#x}",
+        *("-isystem", str(headers), f"-I{_SUPPORT}", "-Xcompiler=-fPIC"),
+        # Error messages would otherwise publish this machine's folders.
+        f'-Xcompiler="-ffile-prefix-map={headers}/="',
+    ]
+    environment = [toolchain.versions(), torch.version, digest(support_files())]
+
+    def job(path: str, flags: Sequence[str], inputs: Files) -> _Job:
+        command = [*common, *flags]
+        if path.endswith(".cu"):
+            command += [flag for arch in archs for flag in arch.flags]
+        if any(b"TORCH_EXTENSION_NAME" in content for content in inputs.values()):
+            command.append(f"-DTORCH_EXTENSION_NAME={namespace}")
+        key = json.dumps([path, command, digest(inputs), environment])
+        return _Job(path, command, cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o")
+
+    units = sorted(native.units, key=lambda unit: not unit.path.endswith(".cu"))  # slowest first
+    jobs = [job(unit.path, unit.flags, native.inputs(unit.path)) for unit in units]
+    return [*jobs, job(f"{_SUPPORT}/manylinux.cpp", [], {})]
+
+
+def _compile(job: _Job, folder: Path, archs: Sequence[Arch]) -> None:
+    if job.path.endswith(".cu"):
+        log.info("Compiling %s for %s", job.path, ", ".join(arch.sm for arch in archs))
+    elif not job.path.startswith(_SUPPORT):
+        log.info("Compiling %s", job.path)
+    command = [*job.command, "--threads=0", "-c", job.path, "-o", job.output.name]
+    if warnings := run(command, folder, failure=f"{job.path} didn't compile").strip():
+        log.warning("%s", warnings)
+    with tempfile.TemporaryDirectory(dir=job.output.parent) as beside:  # whole, or not at all
+        Path(shutil.copy(folder / job.output.name, beside)).replace(job.output)
+
+
+def _link(jobs: Sequence[_Job], folder: Path, toolchain: Toolchain) -> bytes:
+    # Torch has loaded its libraries by the time it loads the binary, so the link needs only
+    # their names. Empty libraries give those, beside a CPU-only Torch too.
+    (folder / "empty.cpp").touch()
+    stubs = ["libtorch_cpu.so", "libtorch_cuda.so"]
+    for stub in stubs:
+        run([toolchain.host, "-shared", "-fPIC", "empty.cpp", "-o", stub], folder)
+    for job in jobs:  # nvcc hands its arguments to a shell, so it isn't given the project's path
+        shutil.copy(job.output, folder)
+    runtime = toolchain.runtime_folder()
+    command = [
+        *toolchain.command,
+        *("-shared", "--no-device-link", "-cudart=none", "-cudadevrt=none", "-o", "binary.so"),
+        f"-Xlinker=--version-script={_SUPPORT}/exports.map,--strip-all,--no-as-needed",
+        *(job.output.name for job in jobs),
+        *("-L.", *([f"-L{runtime}"] if runtime else [])),
+        *(f"-l:{name}" for name in (*stubs, f"libcudart.so.{toolchain.release[0]}")),
+    ]
+    run(command, folder, failure="The objects didn't link")
+    if missing := unresolved_symbols(folder / "binary.so"):
+        raise KernelgenError(
+            f"Nothing defines {', '.join(missing[:5])}, so the binary wouldn't load.",
+            "List every source in build.toml, and use only torch/csrc/stable and torch/headeronly.",
+        )
+    return (folder / "binary.so").read_bytes()

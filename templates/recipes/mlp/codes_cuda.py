@@ -1,0 +1,11 @@
+"""The activations as `Activation` in csrc/activation.cuh numbers them."""
+
+ACTIVATION_CODES = {
+    None: 0,
+    "silu": 1,
+    "gelu": 2,
+    "gelu_tanh": 3,
+    "quick_gelu": 4,
+    "relu": 5,
+    "relu2": 6,
+}

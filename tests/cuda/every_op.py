@@ -1,0 +1,88 @@
+"""Every CUDA body in one package: compiled where there is a GPU, and emulated elsewhere."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import kernels
+import torch
+
+import kernelgen
+from kernelgen.builder.compiler import support_files
+from kernelgen.builder.store import write_tree
+from kernelgen.builder.toolchain import find_nvcc, installed_torch
+from kernelgen.builder.variant import ops_module, read_sources, with_metadata
+from kernelgen.paths import RECIPES
+from kernelgen.project import open_project
+
+EMULATOR = Path(__file__).with_name("emulator")
+OPS = ("norm", "mlp", "norm_mlp")
+BUILD_TOML = """
+[general]
+name = "every-op"
+version = 1
+license = "Apache-2.0"
+backends = ["cuda"]
+
+[torch]
+stable-abi = "2.10"
+
+[kernel.every_op]
+language = "cpp-cuda"
+src = {sources}
+"""
+EMULATED_BACKEND = b"AVAILABLE = INTERPRETED = True\nobstacle = lambda x: None\n"
+
+
+def write_project(root):
+    package = {"__init__.py": f"from . import {', '.join(OPS)}\n".encode()}
+    modules = [RECIPES / "runtime.py", RECIPES / "backend_cuda.py"]
+    for path in modules + sorted(path for op in OPS for path in RECIPES.glob(f"{op}/*.py")):
+        if not path.with_stem(f"{path.stem}_cuda").exists():
+            package[str(path.relative_to(RECIPES)).replace("_cuda", "")] = path.read_bytes()
+    native = {
+        f"csrc/{path.name}": path.read_bytes()
+        for folder in (".", *OPS)
+        for path in sorted((RECIPES / folder).glob("cuda/*"))
+    }
+    manifests = {
+        "build.toml": BUILD_TOML.format(sources=json.dumps(list(native))).encode(),
+        "kernelgen.toml": b'format = 1\nmodel = "qwen3"\nbackend = "cuda"\nkernel = []\n',
+    }
+    write_tree(root / "torch-ext/every_op", package)
+    write_tree(root, native | manifests)
+    return root
+
+
+def load(root):
+    if torch.cuda.is_available():
+        kernelgen.build(root, arch="{}.{}".format(*torch.cuda.get_device_capability()))
+    else:
+        build_emulated(root)
+    return kernels.get_local_kernel(root)
+
+
+def build_emulated(root):
+    project, folder = open_project(root), installed_torch().folder
+    namespace = f"_{project.module}_emulated"
+    write_tree(root, support_files())
+    shutil.copy(EMULATOR / "tensor_core.cuh", root / "csrc")
+    command = [
+        *(find_nvcc(), "-x", "c++", "-std=c++17", "-shared", "-cudart=none", "-o", "emulated.so"),
+        *("-Xcompiler=-fPIC", "-Xlinker=--version-script=.kernelgen/exports.map"),
+        *("-include", EMULATOR / "emulator.h", "-I.kernelgen", f"-I{folder}/include"),
+        *("-DTORCH_TARGET_VERSION=0x020a000000000000", f"-DTORCH_EXTENSION_NAME={namespace}"),
+        *sorted([*root.glob("csrc/*.cu"), *root.glob("*/*.cpp")]),
+        *(f"-L{folder}/lib", "-ltorch_cpu"),
+    ]
+    subprocess.run(command, cwd=root, check=True)
+    files = {
+        **read_sources(project),
+        "backend.py": EMULATED_BACKEND,
+        "emulated.so": (root / "emulated.so").read_bytes(),
+        "_ops.py": ops_module(namespace, "emulated.so"),
+    }
+    for device in ("cpu", "cuda"):  # the loader goes by Torch's build, not by the hardware
+        variant = with_metadata(project, files, namespace, {"type": device})
+        write_tree(root / f"build/torch-{device}", variant)
