@@ -38,6 +38,10 @@ def push(
     overwrite_readme: Annotated[
         bool, typer.Option("--overwrite-readme", help="Replace a README edited on the Hub.")
     ] = False,
+    allow_unportable: Annotated[
+        bool,
+        typer.Option("--allow-unportable", help="Publish a binary that older Linux can't load."),
+    ] = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
@@ -53,6 +57,7 @@ def push(
             create_pr=create_pr,
             version=version,
             overwrite_readme=overwrite_readme,
+            allow_unportable=allow_unportable,
             trust_remote_code=trust_remote_code,
         ),
         folder,

@@ -3,6 +3,7 @@
 import logging
 
 from .. import checks
+from ..builder.portability import require_portable
 from ..errors import KernelgenError, UsageError
 from ..project import StrPath, find_project
 from .confirm import confirm_loads
@@ -26,6 +27,7 @@ def push(
     create_pr: bool = False,
     version: int | None = None,
     overwrite_readme: bool = False,
+    allow_unportable: bool = False,
     trust_remote_code: bool = False,
 ) -> Push:
     """Check a project and publish it. Whatever fails, the version stays loadable.
@@ -51,6 +53,8 @@ def push(
 
     with trying_version(found, version) as candidate:
         release = build_release(candidate)
+        if not allow_unportable:
+            require_portable(candidate.root, release.variants)
         surveyed = survey(remote, release, Options(private, dry_run, create_pr, overwrite_readme))
         report = checks.check(candidate.root, trust_remote_code=trust_remote_code)
         if read_release(candidate, release.variants) != release:
