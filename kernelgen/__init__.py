@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import KernelgenError, UsageError
 
 if TYPE_CHECKING:
+    from .benchmark import bench
     from .builder import build
     from .checks import check
     from .environment import doctor
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` and an unchanged build never pay for torch.
 _HOMES = {
+    "bench": "benchmark",
     "build": "builder",
     "check": "checks",
     "doctor": "environment",
@@ -22,6 +24,7 @@ _HOMES = {
 __all__ = [
     "KernelgenError",
     "UsageError",
+    "bench",
     "build",
     "check",
     "doctor",

@@ -2,7 +2,7 @@
 
 import typer
 
-from . import build, check, doctor, push
+from . import bench, build, check, doctor, push
 from .shell import Commands
 
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False)
@@ -17,5 +17,6 @@ def main(
 
 app.command()(build.build)
 app.command()(check.check)
+app.command()(bench.bench)
 app.command()(push.push)
 app.command()(doctor.doctor)

@@ -1,0 +1,167 @@
+"""One kernel at one shape, against the modules that it replaces."""
+
+import copy
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .gpu import Call, Gpu
+from .limits import Work, limits_of, work_of
+from .models import DTYPE, Models
+from .race import Entrant, Rules, race, tensors_in
+from .request import Shape
+from .results import Case
+from .sites import Arguments, Site, arguments_at, liger_at, modules_at
+
+CACHES_TO_FILL = 3
+MOST_SETS = 64
+ERROR_FLOOR = torch.finfo(DTYPE).eps / 2
+
+Steps = Sequence[Callable[..., Any]]
+
+
+def time_layer(
+    gpu: Gpu, models: Models, site: Site, recipe: str, shape: Shape, peers: Collection[str]
+) -> Case:
+    stock = modules_at(models.stock, site.replaces)
+    kernel = modules_at(models.kernel, [site.path])
+    problem = _pose(gpu, models, site, stock, shape)
+    precise = [copy.deepcopy(module).float() for module in stock]
+    with torch.set_grad_enabled(shape.backward):
+        result = problem.call(precise, dtype=torch.float32)()
+    reference = _digest(result, shape.backward)
+    x = tensors_in(problem.arguments)[0]
+    work = work_of(stock, x, reference[0], shape.backward)
+    sets = min(max(math.ceil(CACHES_TO_FILL * gpu.cache_bytes / work.bytes), 2), MOST_SETS)
+    del result, precise
+
+    def calls(steps: Steps, wrap: Callable[[Steps], Steps] = list) -> list[Call]:
+        return [problem.call(steps, wrap) for _ in range(sets)]
+
+    entrants = [
+        Entrant("stock", "stock", partial(calls, stock)),
+        Entrant("kernel", "kernel", partial(calls, kernel)),
+    ]
+    if "compile" in peers:
+        torch.compiler.reset()  # or the ninth shape would silently run in eager
+        compiled = torch.compile(_run, dynamic=False)
+        make = partial(calls, stock, lambda steps: [partial(compiled, steps)])
+        entrants.append(Entrant("torch.compile", "peer", make))
+    if liger := models.liger:
+        make = partial(calls, liger_at(liger, site.replaces))
+        entrants.append(Entrant("Liger", "peer", make, liger.active))
+    if "torch" in peers and recipe == "rmsnorm" and not isinstance(stock[0], nn.RMSNorm):
+        norm = [_as_torch_norm(stock[0], x)]
+        entrants.append(Entrant("F.rms_norm", "peer", partial(calls, norm, _bare)))
+        entrants.append(Entrant("nn.RMSNorm", "peer", partial(calls, norm)))
+    entrants += limits_of(work, [stock, kernel], x, sets)
+
+    digest = partial(_digest, backward=shape.backward)
+    rules = Rules(digest, lambda own: 2 * own + ERROR_FLOOR, reference, grad=shape.backward)
+    amount, unit = work.rated()
+    label = _label(shape, recipe, x, work)
+    return Case(site.layer, label, work=amount, unit=unit, figures=race(gpu, entrants, rules))
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The values that every entrant gets a copy of. The first tensor is the layer's input."""
+
+    arguments: Arguments
+    gradients: Sequence[Tensor]  # of the outputs; none for a forward pass alone
+    shared: Sequence[object]  # what copies of a module needn't copy
+
+    def call(
+        self, steps: Steps, wrap: Callable[[Steps], Steps] = list, dtype: torch.dtype | None = None
+    ) -> Call:
+        """A call with inputs and weights of its own. Liger, for one, overwrites a gradient."""
+        steps = copy.deepcopy(steps, {id(value): value for value in self.shared})
+        modules = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))
+        args, kwargs = _mapped(self.arguments, lambda t: t.to(dtype or t.dtype, copy=True))
+        steps = wrap(steps)
+        forward = partial(steps[0] if len(steps) == 1 else partial(_run, steps), *args, **kwargs)
+        if not self.gradients:
+            return forward
+        weights = [weight for weight in modules.parameters() if weight.requires_grad]
+        leaves = [tensors_in((args, kwargs))[0].requires_grad_(), *weights]
+        gradients = [grad.to(dtype or grad.dtype, copy=True) for grad in self.gradients]
+
+        def both_passes() -> tuple[Tensor, Sequence[Tensor | None]]:
+            output = tensors_in(forward())[0]
+            grads = torch.autograd.grad([output], leaves, gradients, allow_unused=True)
+            return output.detach(), grads
+
+        return both_passes
+
+
+def _pose(gpu: Gpu, models: Models, site: Site, stock: Steps, shape: Shape) -> _Problem:
+    generator = torch.Generator(gpu.device).manual_seed(1)
+    arguments: Arguments
+    if shape.widths:
+        x = torch.empty(1, shape.rows, shape.widths[0], dtype=DTYPE, device=gpu.device)
+        arguments = (x,), {}
+    else:
+        arguments = _mapped(arguments_at(models.stock, site, shape.rows), torch.clone)
+    tensors_in(arguments)[0].normal_(generator=generator)
+    gradients = []
+    if shape.backward:
+        with torch.no_grad():
+            output = tensors_in(_run(stock, *arguments[0], **arguments[1]))[0]
+        gradients.append(torch.empty_like(output).normal_(generator=generator))
+    loaded = [models.stock, models.kernel, *([models.liger.model] if models.liger else [])]
+    configs = [getattr(module, "config", None) for model in loaded for module in model.modules()]
+    return _Problem(arguments, gradients, configs)
+
+
+def _run(steps: Steps, /, *args: Any, **kwargs: Any) -> Any:
+    result = steps[0](*args, **kwargs)
+    for step in steps[1:]:
+        result = step(result)
+    return result
+
+
+def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return function(value) if value.is_floating_point() else value
+    if isinstance(value, dict):
+        return {key: _mapped(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(item, function) for item in value)
+    return value
+
+
+def _digest(result: Any, backward: bool) -> list[Tensor]:
+    """A Layout may rearrange the weights, so their gradients are compared by their joint norm."""
+    if not backward:
+        return tensors_in(result)
+    output, (of_input, *of_weights) = result
+    norms = [grad.norm(dtype=torch.float32) for grad in tensors_in(of_weights)]
+    return tensors_in([output, of_input, torch.stack(norms).norm() if norms else None])
+
+
+@torch.no_grad()
+def _as_torch_norm(stock: nn.Module, x: Tensor) -> nn.RMSNorm:
+    """A row of ones comes out as the scale, whether that is stored as `w` or as `1 + w`."""
+    norm = nn.RMSNorm(x.shape[-1], eps=1e-6, device=x.device, dtype=x.dtype)
+    norm.weight.copy_(stock(x.new_ones(1, 1, x.shape[-1])).flatten())
+    return norm if list(stock.parameters()) else norm.requires_grad_(False)
+
+
+def _bare(steps: Sequence[Any]) -> Steps:
+    [norm] = steps
+    shape = norm.normalized_shape
+    return [partial(functional.rms_norm, normalized_shape=shape, weight=norm.weight, eps=norm.eps)]
+
+
+def _label(shape: Shape, recipe: str, x: Tensor, work: Work) -> str:
+    """The shape as `--shape` would take it, where the recipe can be built at any width."""
+    widths = [x.shape[-1]]
+    if recipe in ("gated-mlp", "norm-mlp") and work.matrices:
+        widths.append(min(math.prod(matrix) for matrix in work.matrices) // x.shape[-1])
+    return str(Shape(work.rows, shape.widths or tuple(widths), shape.backward))
