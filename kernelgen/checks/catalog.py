@@ -70,7 +70,7 @@ def load(name: str) -> ModuleType:
 def select(only: Sequence[str] = (), with_: Sequence[str] = ()) -> tuple[str, ...]:
     """The checks meant by these names of checks and groups, in running order."""
     known = {name: (name,) for name in DEFAULT + OPTIONAL} | GROUPS
-    wanted = set()
+    wanted: set[str] = set()
     for word in (_words(only) or list(GROUPS)) + _words(with_):
         if word not in known:
             raise UsageError(f"There is no check {word!r}.", suggest(word, known))

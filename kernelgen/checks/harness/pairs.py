@@ -124,7 +124,7 @@ def find_sites(model: nn.Module, models: Models) -> list[Site]:
     places += [(path, name, found) for (path, name), found in kernelized.funcs.items()]
     sites = []
     for path, function, found in places:
-        uses = [use for use in models.subject.layers if use.layer == found.repo.layer_name]  # type: ignore[attr-defined]
+        uses = [use for use in models.subject.layers if use.layer == found.repo.layer_name]
         choices = [Site(use, path, found.module, function) for use in uses]
         sites.append(next((site for site in choices if _key_fits(site, models)), choices[0]))
     return sites

@@ -206,7 +206,8 @@ def try_all(
     test: Callable[[Trial], float | None] = Trial.verify,
 ) -> str:
     """Put each case to `test`, and sum them up. The first to fail ends it, so start small."""
-    shares, widths, left_out, reason = [], {}, 0, "No layer claims to have a backward pass."
+    shares: list[float | None] = []
+    widths, left_out, reason = set(), 0, "No layer claims to have a backward pass."
     with failing_as(cause, subject.package):
         for pair, case in cases:
             if case.grad and not pair.has_backward:
@@ -216,10 +217,10 @@ def try_all(
             except StockFailed as error:
                 left_out, reason = left_out + 1, str(error)
             else:
-                widths[pair.width] = f"{pair.width}{f' ({pair.note})' if pair.note else ''}"
+                widths.add((pair.width, f" ({pair.note})" if pair.note else ""))
     if not shares:
         raise Skipped(reason)
-    detail = f"{len(shares)} cases at width {', '.join(widths[w] for w in sorted(widths))}"
+    detail = f"{len(shares)} cases at width {', '.join(f'{w}{note}' for w, note in sorted(widths))}"
     if measured := [share for share in shares if share is not None]:
         detail += f"; the worst error is {max(measured):.0%} of its bound"
     if left_out:

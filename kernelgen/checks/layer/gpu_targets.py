@@ -26,7 +26,8 @@ def run(subject: Subject) -> str:
                 f"{SHARED_MEMORY:,}.",
                 "blocks that are too large, or too many stages.",
             )
-        unfound |= {outcome.get("unfound")} - {None}
+        if "unfound" in outcome:
+            unfound.add(outcome["unfound"])
     if unfound:
         raise Skipped(f"{some(sorted(unfound))} isn't defined at the top level of a file.")
     kernels = sorted({launch.name for _, _, launch in compilation.work})

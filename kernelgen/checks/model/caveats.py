@@ -63,7 +63,7 @@ def _in_the_model(subject: Subject) -> Iterator[Caveat]:
 
     fused = {type(m) for m in kernel.modules()} - {type(m) for m in stock.modules()}
     whole = internals.unsplit_class_names(kernel)
-    if any(cls.__name__ not in whole and cls.__base__.__name__ in whole for cls in fused):
+    if any(cls.__name__ not in whole and cls.__bases__[0].__name__ in whole for cls in fused):
         yield "`device_map` may split a fused layer between devices.", "split"
     if any(not isinstance(use.key, str) for use in subject.layers):
         yield "A fused model can't be pickled.", "pickle"

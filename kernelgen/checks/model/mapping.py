@@ -29,7 +29,7 @@ def run(subject: Subject) -> str:
 
 
 def _misnamed(site: Site, calls: dict[str, Call]) -> Iterator[str]:
-    for (name, pattern), path in zip(site.use.key, site.stock_paths, strict=True):  # type: ignore[misc]
+    for (name, pattern), path in zip(site.use.key, site.stock_paths, strict=True):
         if not re.fullmatch(pattern.replace("*", r"\w+"), path):
             yield f"The key says {pattern}, and {path} is fused too."
         found = type(calls[path].module) if path in calls else None

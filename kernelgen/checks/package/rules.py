@@ -25,7 +25,7 @@ def _problems(use: Use, layer: Any) -> Iterator[str]:
     if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
         yield f"{name} isn't a subclass of nn.Module."
         return
-    if layer.__init__ is not nn.Module.__init__:
+    if inspect.getattr_static(layer, "__init__") is not nn.Module.__init__:
         yield f"{name} has an __init__. Only its Layout may."
     for member in sorted(set(dir(layer)) - set(dir(nn.Module)) - _TOLERATED):
         yield f"{name} has the member {member}. Only `forward` is carried over: move it out."
