@@ -30,7 +30,8 @@ def _panel(axes: Any, case: Case) -> None:
     for place, figure in enumerate(case.figures):
         time, speedup = figure.time(case.clock), case.speedup(figure, case.clock)
         if not (time and speedup):
-            axes.annotate(" failed" if figure.failure else " no time", (0, place), va="center")
+            why = "  failed" if figure.failure else "  no time"
+            axes.text(0, place, why, va="center", fontsize=8)
             continue
         slow, fast = (speedup * time.median / end for end in (time.high, time.low))
         edge = _COLOURS["stock"] if figure.role == "limit" else "none"

@@ -45,14 +45,15 @@ class Gpu:
         self.name: str = properties.name
         self.cache_bytes: int = properties.L2_cache_size
         self._stream = torch.cuda.Stream()
+        self._graphs: list[Any] = []
 
     @contextmanager
     def timing(self) -> Iterator[None]:
         """Warm up, capture and time inside this block.
 
         The default stream can't be captured, and autograd and cuBLAS remember the stream that they
-        first ran on, so all three share one. The collector is off, because freeing an old graph
-        during a capture would void it.
+        first ran on, so all three share one. No graph is freed inside: that would void a capture
+        under way, and can take along the cuBLAS workspace that the other graphs use.
         """
         collecting = gc.isenabled()
         gc.disable()
@@ -64,6 +65,7 @@ class Gpu:
             if collecting:
                 gc.enable()
             self.wait()
+            self._graphs.clear()
 
     def wait(self) -> None:
         torch.cuda.synchronize()
@@ -79,6 +81,7 @@ class Gpu:
         with _waiting_forbidden():
             calls[0]()
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         outputs: list[Any] = [None] * len(calls)
         with torch.cuda.graph(graph, stream=self._stream):
             for index in range(count):

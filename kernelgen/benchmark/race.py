@@ -18,10 +18,10 @@ from .results import Figure, Role, Spread
 log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 0.004
-CAPTURE_SECONDS = 0.02
+CAPTURE_SECONDS = 0.01
 MOST_GRAPH_CALLS = 64
 MOST_REPEATS = 500
-RACE_SECONDS = 6.0  # slow cases get fewer rounds
+RACE_SECONDS = 3.0  # slow cases get fewer rounds
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
 OUT_OF_MEMORY = "out of memory"
 

@@ -59,6 +59,9 @@ class Case:
     def with_role(self, *roles: Role) -> list[Figure]:
         return [figure for figure in self.figures if figure.role in roles]
 
+    def failed(self, *roles: Role) -> bool:
+        return any(figure.failure for figure in self.with_role(*roles))
+
     def best(self, clock: Clock, *roles: Role) -> Figure | None:
         timed = {time.median: f for f in self.with_role(*roles) if (time := f.time(clock))}
         return timed[min(timed)] if timed else None
@@ -100,7 +103,7 @@ def results_from(values: Mapping[str, Any]) -> Results:
 
     def figure(fields: dict[str, Any]) -> Figure:
         times = {clock: Spread(**fields[clock]) for clock in ("device", "wall") if fields[clock]}
-        return Figure(**fields | times)
+        return Figure(**{**fields, **times})
 
     cases = tuple(
         Case(**case | {"figures": tuple(map(figure, case["figures"]))}) for case in values["cases"]

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from itertools import groupby
 
@@ -38,13 +39,26 @@ def run(
 
     runner = _Runner(project, package, source, request, gpu)
     start = time.monotonic()
-    for case in runner.cases():
-        log.info("[%3.0f s] %s", time.monotonic() - start, one_line_summary(case))
-        results = with_cases(results, [case])
-        saved.save(project, results)
+    with _quiet_loader():
+        for case in runner.cases():
+            log.info("[%3.0f s] %s", time.monotonic() - start, one_line_summary(case))
+            results = with_cases(results, [case])
+            saved.save(project, results)
     if results.cases:
         log.info("Saved the figures and their chart: %s", saved.save_chart(project, results))
     return results
+
+
+@contextmanager
+def _quiet_loader() -> Iterator[None]:
+    """It warns of every module that the package leaves alone, at each `train()` and `eval()`."""
+    logger = logging.getLogger("kernels")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _versions() -> dict[str, str]:

@@ -25,8 +25,8 @@ def save(project: Project, results: Results) -> None:
     path = _path(project, results)
     earlier = _read(path)
     if earlier and _conditions(earlier) == _conditions(results):
-        # A case that failed to start has no title that a later, good run of it would replace.
-        kept = [case for case in earlier.cases if not case.failure]
+        # A case that couldn't run may lack the title under which a good run would replace it.
+        kept = [case for case in earlier.cases if not (case.failure or case.failed("stock"))]
         results = with_cases(replace(results, cases=tuple(kept)), results.cases)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(asdict(results), indent=2) + "\n", encoding="utf-8")
@@ -42,11 +42,12 @@ def save_chart(project: Project, results: Results) -> Path:
 
 
 def card_section(project: Project) -> str | None:
-    """The card's figures, as Markdown. None unless a sound run measured the build in build/."""
+    """The card's figures, as Markdown. None unless they are of build/, and no kernel failed."""
     build = build_id(project)
     runs = map(_read, sorted((project.root / FOLDER).glob("*.json")))
-    tables = [markdown(run) for run in runs if run and run.ok and run.build == build]
-    if not any(tables):
+    ours = [run for run in runs if run and run.build == build]
+    tables = [markdown(run) for run in ours]
+    if not any(tables) or any(case.failed("kernel") for run in ours for case in run.cases):
         return None
     method = (
         "Medians from `kernelgen bench` for this build, with random weights. Device time is taken "

@@ -40,7 +40,7 @@ def find_sites(models: Models, uses: Sequence[Use]) -> list[Site]:
             continue
         taken.append(f"{path}.")
         key, parent = keys[layer], path.rpartition(".")[0]
-        replaces = (path,)
+        replaces: tuple[str, ...] = (path,)
         if not isinstance(key, str):
             replaces = tuple(f"{parent}.{child.rpartition('.')[2]}" for _, child in key)
         sizes = tuple(p.shape for name in replaces for p in stock[name].parameters())
@@ -55,11 +55,8 @@ def modules_at(model: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
 
 def liger_at(liger: Liger, paths: Sequence[str]) -> list[Any]:
     """Liger replaces a function, such as the rotary embedding, by rebinding its global name."""
-    functions = {name: new for (_, name), new in liger.patches.items() if inspect.isfunction(new)}
-    return [
-        functions.get(path.rpartition(".")[2], module)
-        for path, module in zip(paths, modules_at(liger.model, paths), strict=True)
-    ]
+    rebound = {type(getattr(*where)): new for where, new in liger.patches.items()}
+    return [rebound.get(type(module), module) for module in modules_at(liger.model, paths)]
 
 
 def arguments_at(model: nn.Module, site: Site, rows: int) -> Arguments:

@@ -12,10 +12,7 @@ MARGIN = 1.05  # a smaller difference counts as none
 def with_cases(results: Results, cases: Iterable[Case]) -> Results:
     """`results` with these cases added, each in place of an earlier run of it, and judged anew."""
     merged = tuple({case.title: case for case in (*results.cases, *cases)}.values())
-    failed = any(
-        case.failure or any(figure.failure for figure in case.with_role("kernel"))
-        for case in merged
-    )
+    failed = any(case.failure or case.failed("kernel", "stock") for case in merged)
     verdicts = tuple(judge(verdict.layer, merged) for verdict in results.verdicts)
     return replace(results, ok=not failed, cases=merged, verdicts=verdicts)
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel, StaticCache
 
 from ..model import main_output
-from ..model.quiet import quietly
 from .gpu import Call, Gpu
 from .models import Models, longest_sequence, model_inputs
 from .race import OUT_OF_MEMORY, Entrant, Rules, race, tensors_in
@@ -20,7 +19,7 @@ from .results import Case, Figure
 
 log = logging.getLogger(__name__)
 
-# Against stock in bfloat16, which is itself a few percent from the truth after many layers.
+# Against stock in bfloat16, which is itself a percent or two from float32 after 32 layers.
 TOLERANCE = 0.1
 SHORTEST_BATCH = 256
 
@@ -45,12 +44,11 @@ def applies(workload: str, model: PreTrainedModel) -> bool:
 
 
 def time_workload(workload: str, gpu: Gpu, models: Models, peers: Collection[str]) -> Case:
-    with quietly():
-        if workload == "generate":
-            return _time_generate(gpu, models)
-        if workload == "decode":
-            return _time_decode(gpu, models, compiled="compile-model" in peers)
-        return _time_batch(workload, gpu, models)
+    if workload == "generate":
+        return _time_generate(gpu, models)
+    if workload == "decode":
+        return _time_decode(gpu, models, compiled="compile-model" in peers)
+    return _time_batch(workload, gpu, models)
 
 
 def prefill_call(model: PreTrainedModel, batch: int, tokens: int) -> Call:
@@ -96,18 +94,18 @@ def _time_generate(gpu: Gpu, models: Models) -> Case:
 
 
 def _time_decode(gpu: Gpu, models: Models, *, compiled: bool) -> Case:
-    entrants = _entrants(models, _decode_step)
+    entrants = _entrants(models, decode_step)
     if compiled:
         log.info("Compiling the model twice, which takes a minute or more each time")
         torch.compiler.reset()
-        stock, kernel, *_ = _entrants(models, partial(_decode_step, compiled=True))
+        stock, kernel, *_ = _entrants(models, partial(decode_step, compiled=True))
         entrants.append(replace(stock, name="torch.compile", role="peer"))
         entrants.append(replace(kernel, name="kernel, compiled"))
     figures = _race(gpu, entrants, graphs=True)
     return Case("decode", f"token {SIZES.cached + 1}", True, "device", 1, "tokens/s", figures)
 
 
-def _decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
+def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     """The same token at the same position each time, however often a graph of it is replayed."""
     cache = StaticCache(config=model.config, max_cache_len=2 * SIZES.cached)
     step: Any = next_token_call(model, cache, SIZES.cached)
@@ -132,7 +130,8 @@ def _time_batch(workload: str, gpu: Gpu, models: Models) -> Case:
     training = workload == "train"
     while True:
         call = partial(_training_step if training else prefill_call, batch=batch, tokens=tokens)
-        figures = _race(gpu, _entrants(models, call), graphs=False, grad=training)
+        entrants = _entrants(models, call, partial(_seeded, call) if training else None)
+        figures = _race(gpu, entrants, graphs=False, grad=training)
         fits = all(figure.failure != OUT_OF_MEMORY for figure in figures)
         if fits or batch * tokens <= SHORTEST_BATCH:
             shape = f"{batch}x{tokens}"
@@ -146,19 +145,23 @@ def _training_step(model: PreTrainedModel, batch: int, tokens: int) -> Call:
     """Returns the loss, and gradients of embeddings, which have been through every layer."""
     ids = model_inputs(model.train(), batch, tokens)["input_ids"]
     embedding = model.get_input_embeddings().weight
-    on_gpu = [model.device] if model.device.type == "cuda" else []
 
     def step() -> tuple[Tensor, Tensor]:
         try:
-            with torch.random.fork_rng(on_gpu):
-                torch.manual_seed(0)  # the same dropout for every entrant
-                loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
             loss.backward()
             return loss.detach(), embedding.grad[ids[0]]
         finally:
             model.zero_grad()
 
     return step
+
+
+def _seeded(call: Callable[[PreTrainedModel], Call], model: PreTrainedModel) -> Any:
+    """The call's result, with the same dropout for every entrant."""
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        torch.manual_seed(0)
+        return call(model)()
 
 
 def _entrants(

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..benchmark import card_section
 from ..builder import build
 from ..builder.store import read_tree
 from ..builder.variant import Files
@@ -50,7 +51,10 @@ def read_release(project: Project, variants: Iterable[str]) -> Release:
                 "Copy it in, or remove it.",
             )
     files |= {f"benchmarks/{path.name}": read_text(path).encode() for path in benchmarks}
-    return Release(project.version, files, read_text(project.card))
+    card = read_text(project.card)
+    if speed := card_section(project):
+        card = f"{card.rstrip()}\n\n{speed}\n"
+    return Release(project.version, files, card)
 
 
 def variant_of(path: str) -> str | None:
