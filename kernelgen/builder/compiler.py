@@ -8,13 +8,14 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import KernelgenError
 from .archs import Arch
 from .native import Native
-from .portability import unresolved_symbols
+from .portability import too_new, unresolved_symbols
 from .store import read_tree, write_tree
 from .toolchain import Toolchain, Torch, run
 from .variant import Files, digest
@@ -134,4 +135,11 @@ def _link(jobs: Sequence[_Job], folder: Path, toolchain: Toolchain) -> bytes:
             f"Nothing defines {', '.join(missing[:5])}, so the binary wouldn't load.",
             "List every source in build.toml, and use only torch/csrc/stable and torch/headeronly.",
         )
-    return (folder / "binary.so").read_bytes()
+    binary = (folder / "binary.so").read_bytes()
+    if too_new(folder / "binary.so"):
+        # With an old sysroot, the C++ library is all that is too new, and it can be carried along.
+        with suppress(KernelgenError):
+            run([*command, "-Xcompiler=-static-libstdc++"], folder)
+            if not too_new(folder / "binary.so"):
+                return (folder / "binary.so").read_bytes()
+    return binary

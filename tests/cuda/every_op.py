@@ -17,7 +17,7 @@ from kernelgen.paths import RECIPES
 from kernelgen.project import open_project
 
 EMULATOR = Path(__file__).with_name("emulator")
-OPS = ("norm", "mlp", "norm_mlp")
+OPS = ("norm", "mlp", "norm_mlp", "custom")
 BUILD_TOML = """
 [general]
 name = "every-op"
@@ -39,7 +39,7 @@ def write_project(root):
     package = {"__init__.py": f"from . import {', '.join(OPS)}\n".encode()}
     modules = [RECIPES / "runtime.py", RECIPES / "backend_cuda.py"]
     for path in modules + sorted(path for op in OPS for path in RECIPES.glob(f"{op}/*.py")):
-        if not path.with_stem(f"{path.stem}_cuda").exists():
+        if path.name != "recipe.py" and not path.with_stem(f"{path.stem}_cuda").exists():
             package[str(path.relative_to(RECIPES)).replace("_cuda", "")] = path.read_bytes()
     native = {
         f"csrc/{path.name}": path.read_bytes()
@@ -70,7 +70,7 @@ def build_emulated(root):
     shutil.copy(EMULATOR / "tensor_core.cuh", root / "csrc")
     command = [
         *(find_nvcc(), "-x", "c++", "-std=c++17", "-shared", "-cudart=none", "-o", "emulated.so"),
-        *("-Xcompiler=-fPIC", "-Xlinker=--version-script=.kernelgen/exports.map"),
+        *("-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=-Bsymbolic"),
         *("-include", EMULATOR / "emulator.h", "-I.kernelgen", f"-I{folder}/include"),
         *("-DTORCH_TARGET_VERSION=0x020a000000000000", f"-DTORCH_EXTENSION_NAME={namespace}"),
         *sorted([*root.glob("csrc/*.cu"), *root.glob("*/*.cpp")]),

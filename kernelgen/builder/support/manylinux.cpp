@@ -18,13 +18,13 @@ template std::basic_stringstream<char>::basic_stringstream();
 
 namespace std {
 // GLIBCXX_3.4.29
-void __throw_bad_array_new_length() { throw bad_array_new_length(); }
+[[gnu::weak]] void __throw_bad_array_new_length() { throw bad_array_new_length(); }
 // GLIBCXX_3.4.32. A marker, which nothing calls.
-void ios_base_library_init() {}
+[[gnu::weak]] void ios_base_library_init() {}
 }  // namespace std
 
 // CXXABI_1.3.15
-extern "C" void __cxa_call_terminate(void* exception) noexcept {
+extern "C" [[gnu::weak]] void __cxa_call_terminate(void* exception) noexcept {
   if (exception) abi::__cxa_begin_catch(exception);
   std::terminate();
 }

@@ -98,7 +98,6 @@ cudaError_t launch(const cudaLaunchConfig_t* config, void (*function)(Args), con
 #undef __launch_bounds__
 #define __shared__ static
 #define __launch_bounds__(...)
-#define __CUDA_ARCH_LIST__ 0
 #define __syncthreads() emulator::pause(emulator::State::kAtBarrier)
 #define __shfl_xor_sync(mask, value, bits) emulator::gather(value)[emulator::current % 32 ^ bits]
 #define __expf expf
