@@ -27,6 +27,7 @@ def main(scratch: Path) -> None:
     faulthandler.enable()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool costs more than it saves
     gc.disable()  # the imports make millions of objects, and no garbage
     gpu = import_module("torch").cuda.is_available()
     os.environ["TRITON_INTERPRET"] = "0" if gpu else "1"  # read when Triton is imported

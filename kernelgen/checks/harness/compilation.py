@@ -28,8 +28,10 @@ class Compilation:
     def __init__(self, subject: "Subject") -> None:
         if subject.gpu:
             raise Skipped("It stands in for a GPU, and the kernels ran on a real one.")
-        if reason := _why_not(subject):
-            raise Skipped(reason)
+        if not subject.has_triton:
+            raise Skipped("The layers have no Triton code to compile.")
+        if not machine.interprets():
+            raise Skipped("Triton's interpreter isn't available here.")
         folders = " ".join(variant.name for variant in subject.variants)
         self.targets = [
             t for t, kind in TARGETS.items() if kind in folders or "universal" in folders
@@ -70,13 +72,6 @@ class Compilation:
                 last = self._errors.read_text(errors="replace").strip().splitlines()[-3:]
                 raise Failed("\n".join(["The compiler died.", *last]))
         return [json.loads(line) for line in done]
-
-
-def _why_not(subject: "Subject") -> str:
-    project = subject.package.project
-    if project and project.backend == "cuda":
-        return "`build` compiles CUDA code; this check is for Triton."
-    return "" if machine.interprets() else "Triton isn't available here."
 
 
 def _plan(subject: "Subject", targets: list[str]) -> list[tuple[str, str, Launch]]:

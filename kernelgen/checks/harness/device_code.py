@@ -144,11 +144,15 @@ def launched_by(subject: "Subject", action: Callable[[], object]) -> set[str]:
         raise Skipped("The profiler sees nothing on this GPU.")
     triton = set().union(*(code.triton for code in subject.device_code.values()))
     libraries = [path.read_bytes() for path in subject.variant.rglob("*.so")]
-    own = ran & triton
-    for signature in ran - triton:
-        name = re.split(r"[<(]", signature.replace("(anonymous namespace)", ""))[0]
-        name = re.split(r"::| ", name)[-1]
-        mangled = f"{len(name)}{name}".encode()
-        if "at::" not in signature.partition("<")[0] and any(mangled in lib for lib in libraries):
-            own.add(name)
-    return own
+    return (ran & triton) | {
+        name
+        for name in map(_cuda_name, ran - triton)
+        if name
+        and any(f"{len(name)}{name}".encode() in library for library in libraries)  # mangled
+    }
+
+
+def _cuda_name(signature: str) -> str:
+    """The bare name of a C++ kernel, or "" for a copy or one of PyTorch's own."""
+    qualified = re.split(r"[<(]", signature.replace("(anonymous namespace)", ""))[0]
+    return "" if re.search(r"\b(at|std)::", qualified) else re.split(r"::| ", qualified)[-1]

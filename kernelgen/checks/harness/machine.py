@@ -36,10 +36,11 @@ def versions() -> dict[str, str]:
 
 
 def is_healthy() -> bool:
-    """False after a fault on the GPU, which every later call in this process would report."""
+    """False after a fault or a failed capture on the GPU, which would fail every later check."""
     try:
         if has_gpu():
-            torch.ones(1, device="cuda").item()
+            torch.rand(1, device="cuda").item()
+            torch.cuda.empty_cache()
     except RuntimeError:
         return False
     return True

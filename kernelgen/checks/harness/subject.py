@@ -159,24 +159,30 @@ class Subject:
     def compilation(self) -> Compilation:
         return Compilation(self)
 
+    @property
+    def has_triton(self) -> bool:
+        return any(code.triton or code.unimportable for code in self.device_code.values())
+
     def require_gpu(self) -> None:
         if not self.gpu:
             raise Skipped("It needs a GPU.")
 
     def proved(self, detail: str) -> str:
         """`detail`, unless what was just found right was only the package's fall-back."""
-        if reason := self.why_kernels_cant_run():
+        reason = self.why_kernels_cant_run()
+        if not (reason or self.gpu or self.interpreter.launches) and self.has_triton:
+            reason = "no Triton kernel was launched on the CPU."
+        if reason:
             raise Skipped(f"Only the PyTorch fall-back ran, and it is right: {reason}")
         return detail
 
     def why_kernels_cant_run(self) -> str:
-        if self.gpu:
-            return ""
-        project, code = self.package.project, self.device_code.values()
-        if project and project.backend == "cuda":
-            return "CUDA code needs a GPU."
-        if not machine.interprets() and any(c.triton or c.unimportable for c in code):
+        """Empty if this machine can run the package's device code, or if it has none."""
+        project = self.package.project
+        with_binary = [variant for variant in self.variants if any(variant.rglob("*.so"))]
+        compiled = with_binary or (project and project.backend == "cuda")
+        if compiled and self.variant not in with_binary:
+            return "no binary is for this Torch and GPU." if self.gpu else "CUDA code needs a GPU."
+        if self.has_triton and not (self.gpu or machine.interprets()):
             return "Triton's interpreter isn't available here."
-        if any(c.triton for c in code) and not self.interpreter.launches:
-            return "no Triton kernel was launched on the CPU."
         return ""

@@ -8,6 +8,6 @@ from ..harness.verdict import Skipped
 
 
 def run(subject: Subject) -> str:
-    if not subject.gpu and any(code.triton for code in subject.device_code.values()):
+    if not subject.gpu and subject.has_triton:
         raise Skipped("It needs a GPU: Triton's interpreter is unreliable in bfloat16.")
     return in_16_bits(subject, torch.bfloat16)

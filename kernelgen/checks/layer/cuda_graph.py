@@ -1,5 +1,7 @@
 """A layer that says `can_torch_compile` can be captured in a CUDA graph, and replays rightly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ import torch
 from ..harness.subject import Subject
 from ..harness.tensors import tensors_in
 from ..harness.trial import MANY, ONE, SOME, Case, Trial, try_all
-from ..harness.verdict import Skipped
+from ..harness.verdict import Skipped, by_stock
 
 _CAUSE = "a wait for the GPU, such as .item(), or a launch that isn't on the current stream."
 
@@ -21,11 +23,24 @@ def run(subject: Subject) -> str:
     return try_all(subject, cases, _CAUSE, _replays)
 
 
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def _replays(trial: Trial) -> float:
     def captured(*args: Any, **kwargs: Any) -> Any:
         activations = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
         values = [tensor.clone() for tensor in activations]
         trial.kernel(*args, **kwargs)  # compiles
+        with by_stock(), _never_waiting():
+            trial.stock(*args, **kwargs)
+        with _never_waiting():  # a plainer message than a failed capture's
+            trial.kernel(*args, **kwargs)
         for tensor in activations:
             tensor.zero_()
         graph = torch.cuda.CUDAGraph()

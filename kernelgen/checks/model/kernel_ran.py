@@ -9,7 +9,6 @@ import torch
 from kernels import Mode
 
 from ...card import Use
-from ..harness import machine
 from ..harness.device_code import launched_by
 from ..harness.pairs import find_sites, layout_of, without_cache
 from ..harness.subject import Subject
@@ -24,14 +23,11 @@ def run(subject: Subject) -> str:
         [f"The model never calls {use.layer}." for use in _uncalled(subject, model)],
         "its key matches no module that this model runs.",
     )
-    project = subject.package.project
-    if not subject.gpu and project and project.backend == "cuda":
-        raise Skipped("Every layer is called, but CUDA code needs a GPU.")
+    if reason := subject.why_kernels_cant_run():
+        raise Skipped(f"Every layer is called, but {reason}")
     with_code = [use for use, code in subject.device_code.items() if code]
     if not with_code:
         return "Every layer is called. Each is plain PyTorch, with no device code to launch."
-    if not (subject.gpu or machine.interprets()):
-        raise Skipped("Every layer is called, but Triton can't run here.")
 
     launched = _require_launches(subject, model, with_code)
     # With no Layout, stock Transformers runs no kernel in train(): `caveats` covers that.
