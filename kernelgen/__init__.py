@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .checks import check
     from .environment import doctor
     from .hub.push import push
+    from .load import from_pretrained
+    from .scaffold import fuse, new
 
 # Imported on first use, so that `--help` and an unchanged build never pay for torch.
 _HOMES = {
@@ -18,6 +20,9 @@ _HOMES = {
     "build": "builder",
     "check": "checks",
     "doctor": "environment",
+    "from_pretrained": "load",
+    "fuse": "scaffold",
+    "new": "scaffold",
     "push": "hub.push",
 }
 
@@ -28,6 +33,9 @@ __all__ = [
     "build",
     "check",
     "doctor",
+    "from_pretrained",
+    "fuse",
+    "new",
     "push",
 ]
 

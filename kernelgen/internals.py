@@ -85,3 +85,8 @@ def _subclasses(cls: type) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
+
+
+def kernel_functions(module: Any) -> dict[str, Any]:
+    """The functions that `module` lets kernels replace, by registered name."""
+    return getattr(module, "_kernel_funcs", {})

@@ -75,7 +75,8 @@ class LocalKernelConfig(KernelConfig):
 
     def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
         mapping: dict[str, Any] = self.kernel_mapping  # type: ignore[has-type]
-        self.kernel_mapping = {}
+        # An entry with no device keeps a layer as it is, without the loader's warning.
+        self.kernel_mapping = {name: {} for name in self.registered_layer_names.values()}
         for name, (target, _) in mapping.items():
             layer = target.rpartition(":")[2]
             loaded = _LoadedLayer(layer, LocalLayerRepository(self.root, layer_name=layer).load())

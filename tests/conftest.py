@@ -16,6 +16,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_import_for_all_checks():
+    from kernelgen.checks import warm_worker
+
+    with warm_worker():
+        yield
+
+
 @pytest.fixture(scope="session")
 def rmsnorm_project(tmp_path_factory):
     """What `kernelgen new rmsnorm` writes. Copy it before editing."""

@@ -2,7 +2,7 @@
 
 import typer
 
-from . import bench, build, check, doctor, push
+from . import bench, build, check, doctor, fuse, new, push
 from .shell import Commands
 
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False)
@@ -15,6 +15,8 @@ def main(
     """Write, check and publish fast kernels that stock Transformers loads."""
 
 
+app.command()(new.new)
+app.command()(fuse.fuse)
 app.command()(build.build)
 app.command()(check.check)
 app.command()(bench.bench)

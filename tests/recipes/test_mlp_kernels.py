@@ -4,15 +4,6 @@ from accuracy import DEVICE, DTYPES, assert_matches, random
 from kernelgen.recipes.mlp import activate, project, reference
 from kernelgen.recipes.norm.reference import norm
 from kernelgen.recipes.norm_mlp import norm_project
-from torch import nn
-
-
-def linear(weight, bias=None):
-    layer = nn.Linear(*weight.shape[::-1], bias=bias is not None, device="meta")
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    if bias is not None:
-        layer.bias = nn.Parameter(bias, requires_grad=False)
-    return layer
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

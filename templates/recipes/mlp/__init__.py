@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from .. import backend
 from ..runtime import is_plain_linear, needs_grad, opaque, use_kernel
 from .activation import activate
+from .reference import activation_name
 
 if backend.AVAILABLE:
     from . import projection_kernel as kernel
 
-__all__ = ["activate", "project"]
+__all__ = ["activate", "activation_name", "project"]
 
 
 def project(

@@ -1,6 +1,6 @@
 """The MLP's steps in plain PyTorch: what the kernels must equal, and what runs on a CPU."""
 
-from typing import Optional
+from typing import Callable, Optional
 
 import torch
 from torch import Tensor
@@ -14,6 +14,16 @@ ACTIVATIONS = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
+
+
+def activation_name(function: Callable[[Tensor], Tensor]) -> str:
+    """Which of `ACTIVATIONS` a model's own activation is, going by its values."""
+    x = torch.linspace(-40, 40, 161, dtype=torch.float64, device="cpu")
+    y = function(x.clone())
+    for name, known in ACTIVATIONS.items():
+        if torch.allclose(y, known(x), rtol=1e-6, atol=1e-6):
+            return name
+    raise ValueError(f"This package has no kernel for the activation {function}.")
 
 
 def activate(

@@ -1,6 +1,7 @@
 """Holding a kernel to its reference: no worse than twice its error against float64."""
 
 import torch
+from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter truncates to bfloat16 where a GPU rounds.
@@ -12,9 +13,17 @@ def random(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=generator).to(DEVICE, dtype)
 
 
+def linear(weight, bias=None):
+    layer = nn.Linear(*weight.shape[::-1], bias=bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
+    return layer
+
+
 def results(function, tensors, grad):
     """The outputs, then the gradient of each tensor if `grad`."""
-    leaves = [t if t is None else torch.nn.Parameter(t.detach(), grad) for t in tensors]
+    leaves = [t if t is None else nn.Parameter(t.detach(), grad) for t in tensors]
     outputs = function(*leaves)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     if not grad:
@@ -29,7 +38,8 @@ def assert_matches(kernel, reference, *tensors, grad=True):
     exact = results(reference, [t if t is None else t.double() for t in tensors], grad)
     plain = results(reference, tensors, grad)
     found = results(kernel, tensors, grad)
-    for index, (ours, theirs, truth) in enumerate(zip(found, plain, exact, strict=True)):
+    assert len(found) == len(plain)
+    for index, (ours, theirs, truth) in enumerate(zip(found, plain, exact)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if truth.numel():
             floor = 4 * torch.finfo(ours.dtype).eps * truth.abs().max()

@@ -1,0 +1,67 @@
+from typing import Annotated
+
+import typer
+
+import kernelgen
+
+from ..plan.catalog import recipes
+from . import writing
+from .shell import Model, TrustRemoteCode
+
+
+def _list_recipes(asked: bool) -> None:
+    if asked:
+        for recipe in recipes():
+            name = f"({recipe.name})" if recipe.last_resort else recipe.name
+            typer.echo(f"{recipe.command:<5}{name:<11}{recipe.summary}")
+        raise typer.Exit
+
+
+def new(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A recipe, or your own name for a kernel.")
+    ],
+    replaces: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The model's class to replace.")
+    ] = None,
+    model: Model = None,
+    backend: writing.Backend = None,
+    out: writing.Out = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a parameter or a child.")
+    ] = None,
+    merge: Annotated[
+        list[str] | None, typer.Option(metavar="A,B=AB", help="Merge linear layers into one.")
+    ] = None,
+    stateless: Annotated[bool, typer.Option("--stateless", help="Write no Layout.")] = False,
+    keep_projections: writing.KeepProjections = False,
+    description: writing.Description = "",
+    author: writing.Author = "",
+    license: writing.License = "Apache-2.0",
+    template: writing.Template = None,
+    dry_run: writing.DryRun = False,
+    trust_remote_code: TrustRemoteCode = False,
+    list_recipes: Annotated[
+        bool,
+        typer.Option("--list", help="Show the recipes.", callback=_list_recipes, is_eager=True),
+    ] = False,
+) -> None:
+    """Write a kernel that replaces one class of a model."""
+    written = kernelgen.new(
+        name,
+        replaces=replaces,
+        model=model,
+        backend=backend,
+        out=out,
+        rename=rename or (),
+        merge=merge or (),
+        stateless=stateless,
+        keep_projections=keep_projections,
+        description=description,
+        author=author,
+        license=license,
+        template=template,
+        dry_run=dry_run,
+        trust_remote_code=trust_remote_code,
+    )
+    writing.show_written(written)

@@ -1,0 +1,64 @@
+"""`kernelgen.from_pretrained`: a model with a package's kernels, on any device."""
+
+import logging
+import re
+from typing import Any
+
+from .errors import KernelgenError, Refused, UsageError
+from .model import ModelSource, build_twin, dump_config, resolve_model
+from .package import Package, open_package
+from .patching import load_with_kernels
+from .project import StrPath, read_text
+from .trial import try_on_twin
+
+log = logging.getLogger(__name__)
+
+
+def from_pretrained(
+    model: StrPath,
+    kernel: StrPath | None = None,
+    *,
+    kernel_version: int | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Load `model` with the kernels of a project, a folder of builds or a Hub repo.
+
+    The kernels run in `eval()` and `train()`, and no global state of Transformers is changed.
+    Other arguments go to Transformers' `from_pretrained`; a repo needs `trust_remote_code=True`.
+    """
+    trusted = bool(kwargs.get("trust_remote_code"))
+    source = resolve_model(model, trust_remote_code=trusted)
+    if source.checkpoint is None:
+        raise UsageError(f"{model} has no weights.", "Name a Hub id, or a checkpoint's folder.")
+    package = open_package(kernel, version=kernel_version, trust_remote_code=trusted)
+    _refuse_another_models_package(package, source)
+
+    wants_info = kwargs.pop("output_loading_info", False)
+    loaded, info = load_with_kernels(
+        source.model_class, source.checkpoint, package, output_loading_info=True, **kwargs
+    )
+    if info["missing_keys"] and info["unexpected_keys"]:
+        raise KernelgenError(
+            f"With these kernels, {min(info['missing_keys'])} is left unloaded and the "
+            f"checkpoint's {min(info['unexpected_keys'])} unused.",
+            f"Find out why: kernelgen check --model {source.name}",
+        )
+    return (loaded, info) if wants_info else loaded
+
+
+def _refuse_another_models_package(package: Package, source: ModelSource) -> None:
+    """Class names say nothing of the maths: Llama's norm loads into Gemma without a word."""
+    if package.project and read_text(package.project.model_config) == dump_config(source):
+        return
+    if not re.search(r"^- kernelgen$", package.card, re.M):  # others may not run on a CPU
+        return
+    try:
+        twin = build_twin(source)
+    except Refused:
+        log.warning("%s has no twin, so nothing shows that these kernels fit it.", source.name)
+        return
+    if fault := try_on_twin(package, twin):
+        raise Refused(
+            f"These kernels don't fit {source.name}: {fault}.",
+            f"Write ones that do: kernelgen optimize {source.name}",
+        )

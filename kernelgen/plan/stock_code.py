@@ -1,0 +1,174 @@
+"""A stock class's own `forward` and signature, as code that a package can carry."""
+
+import ast
+import builtins
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from .probing import NoMatch
+
+
+@dataclass(frozen=True)
+class Signature:
+    declared: str  # "config, layer_idx=None"
+    passed: str  # "config, layer_idx"
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A function's source, with the imports that it needs in its new home."""
+
+    source: str
+    imports: tuple[str, ...]
+    from_transformers: tuple[str, ...]  # these need the guard
+    stock_import: str  # the one among them for the class itself
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    """A method's parameters after `self`, with the annotations and defaults that are plain."""
+    # The decorator that registers a class's functions wraps `__init__` without saying so.
+    enclosed = (
+        inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
+    )
+    if inner := next((f for f in enclosed if getattr(f, "__name__", "") == "__init__"), None):
+        return signature_of(inner)
+    declared, passed = [], []
+    for parameter in list(inspect.signature(function).parameters.values())[1:]:
+        default = parameter.default
+        if default is not parameter.empty and not _is_literal(default):
+            raise NoMatch(f"the default of its `{parameter.name}` can't be written out")
+        plain = parameter.annotation in (int, float, bool, str)
+        declared.append(parameter if plain else parameter.replace(annotation=parameter.empty))
+        passed.append(
+            {
+                parameter.VAR_POSITIONAL: f"*{parameter.name}",
+                parameter.VAR_KEYWORD: f"**{parameter.name}",
+                parameter.KEYWORD_ONLY: f"{parameter.name}={parameter.name}",
+            }.get(parameter.kind, parameter.name)
+        )
+    return Signature(str(inspect.Signature(declared))[1:-1], ", ".join(passed))
+
+
+def require_importable(cls: type) -> None:
+    if not cls.__module__.startswith(("transformers.", "torch.")):
+        raise NoMatch("it is the model's own code, which a package can't import")
+
+
+def forward_of(cls: Any) -> ast.FunctionDef:
+    """`cls.forward`, without decorators, docstring or annotations that need other imports."""
+    require_importable(cls)
+    function = inspect.unwrap(cls.forward)
+    (tree,) = ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(function), " ")).body
+    forward = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    forward.name, forward.decorator_list = "forward", []
+    if ast.get_docstring(forward) is not None:
+        del forward.body[0]
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    if owner is not cls and "super" in names_read([forward]):
+        raise NoMatch("its forward is inherited and calls `super()`")
+    return _Portable(cls.__name__).visit(forward)
+
+
+def carry(cls: Any, forward: ast.FunctionDef, provided: Iterable[str] = ()) -> Carried:
+    """`forward` as text. `provided` names the functions that the package itself supplies."""
+    function = inspect.unwrap(cls.forward)
+    arguments = {node.arg for node in ast.walk(forward) if isinstance(node, ast.arg)}
+    known = {*arguments, *names_written([forward]), *vars(builtins), *provided, cls.__name__}
+    stock_import = f"from {cls.__module__} import {cls.__name__}"
+    imports, guarded = {"import torch"}, {stock_import}
+    for name in names_read([forward]) - known:
+        value = function.__globals__.get(name)
+        if isinstance(value, ModuleType) and not value.__name__.startswith("transformers"):
+            package, _, module = value.__name__.rpartition(".")
+            line = f"from {package} import {module}" if package else f"import {module}"
+            imports.add(line if module == name else f"{line} as {name}")
+        elif value is not None:
+            guarded.add(f"from {function.__module__} import {name}")
+    source = ast.unparse(ast.fix_missing_locations(forward))
+    return Carried(source, tuple(sorted(imports)), tuple(sorted(guarded)), stock_import)
+
+
+def names_read(nodes: Iterable[ast.AST]) -> set[str]:
+    updated = {
+        inner.target.id
+        for node in nodes
+        for inner in ast.walk(node)
+        if isinstance(inner, ast.AugAssign) and isinstance(inner.target, ast.Name)
+    }
+    return _names(nodes, ast.Load) | updated
+
+
+def names_written(nodes: Iterable[ast.AST]) -> set[str]:
+    return _names(nodes, ast.Store)
+
+
+def own_attribute(node: ast.AST) -> str | None:
+    """`name`, if the node is `self.name`."""
+    match node:
+        case ast.Attribute(value=ast.Name(id="self"), attr=name):
+            return name
+    return None
+
+
+def statement(code: str) -> ast.stmt:
+    return ast.parse(code).body[0]
+
+
+def expression(code: str) -> ast.expr:
+    return ast.parse(code, mode="eval").body
+
+
+def rewrite(tree: ast.AST, change: Callable[[ast.AST], ast.AST | None]) -> None:
+    """Replace, innermost first, each node for which `change` returns another."""
+
+    class Rewriter(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            self.generic_visit(node)
+            return change(node) or node
+
+    Rewriter().visit(tree)
+
+
+def _names(nodes: Iterable[ast.AST], context: type) -> set[str]:
+    found = (inner for node in nodes for inner in ast.walk(node))
+    return {n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+
+def _is_literal(value: object) -> bool:
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
+
+
+class _Portable(ast.NodeTransformer):
+    def __init__(self, class_name: str) -> None:
+        self.class_name = class_name
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = self._plain(node.returns)
+        return self.generic_visit(node)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        node.annotation = self._plain(node.annotation)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
+        if node.value is None:
+            return None
+        return ast.Assign([node.target], self.visit(node.value), lineno=node.lineno)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if ast.unparse(node) == "super()":  # the method moves to a class with another base
+            return expression(f"super({self.class_name}, self)")
+        return self.generic_visit(node)
+
+    @staticmethod
+    def _plain(annotation: ast.expr | None) -> ast.expr | None:
+        if annotation is None or isinstance(annotation, ast.Constant):
+            return None
+        return annotation if names_read([annotation]) <= {"torch", *vars(builtins)} else None

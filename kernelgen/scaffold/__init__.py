@@ -1,0 +1,104 @@
+"""`new` and `fuse`: plan a kernel, render it, prove it on the twin, and only then write it."""
+
+from collections.abc import Sequence
+
+from ..errors import UsageError, suggest
+from ..plan.catalog import find_recipe, recipes
+from ..plan.names import class_name, package_name
+from ..plan.selectors import EXAMPLE, parse_selectors
+from ..plan.spec import Request
+from ..plan.transforms import parse_merges, parse_renames
+from ..project import StrPath
+from .destination import Options, Written, find_destination
+
+__all__ = ["Written", "fuse", "new"]
+
+
+def new(
+    name: str,
+    *,
+    replaces: str | None = None,
+    model: StrPath | None = None,
+    backend: str | None = None,
+    out: StrPath | None = None,
+    rename: Sequence[str] = (),
+    merge: Sequence[str] = (),
+    stateless: bool = False,
+    keep_projections: bool = False,
+    description: str = "",
+    author: str = "",
+    license: str = "Apache-2.0",
+    template: StrPath | None = None,
+    dry_run: bool = False,
+    trust_remote_code: bool = False,
+) -> Written:
+    """Write a kernel for one class: by the recipe `name`, or else a starter for `replaces`.
+
+    Inside a project, or with `out` naming one, the kernel is added to it.
+    """
+    recipe = find_recipe(name)
+    if recipe and recipe.command == "fuse":
+        raise UsageError(f"{recipe.name} is a fusion.", f"Try: {EXAMPLE}")
+    if recipe and (rename or merge):
+        raise UsageError(
+            f"The {recipe.name} recipe lays out its own parameters.",
+            "Leave out --rename and --merge, or give the kernel a name of your own.",
+        )
+    if not recipe and not replaces:
+        known = [r.name for r in recipes() if r.command == "new" and not r.last_resort]
+        raise UsageError(
+            f"There is no recipe {name.strip()!r}. {suggest(name.strip(), known)}",
+            "For a kernel of your own, add --replaces CLASS.",
+        )
+    request = Request(
+        name=None if recipe else class_name(name),
+        replaces=replaces.strip() if replaces else None,
+        renames=parse_renames(rename),
+        merges=parse_merges(merge),
+        stateless=stateless,
+        keep_projections=keep_projections,
+    )
+    options = Options(model, backend, description, author, license, template, trust_remote_code)
+    destination = find_destination(out, recipe.name if recipe else package_name(name), options)
+
+    from .draft import start_draft  # brings torch, which the errors above needn't wait for
+
+    chosen = [recipe] if recipe else [r for r in recipes() if r.command == "new" and r.last_resort]
+    return start_draft(destination).with_kernel(chosen, request).write(dry_run)
+
+
+def fuse(
+    selectors: Sequence[str],
+    *,
+    name: str | None = None,
+    model: StrPath | None = None,
+    backend: str | None = None,
+    out: StrPath | None = None,
+    keep_projections: bool = False,
+    description: str = "",
+    author: str = "",
+    license: str = "Apache-2.0",
+    template: StrPath | None = None,
+    dry_run: bool = False,
+    trust_remote_code: bool = False,
+) -> Written:
+    """Write one kernel for a chain of sibling modules, each given as `CLASS:PATH`.
+
+    `name` names the project; for a kernel that is added to one, it names the layer.
+    """
+    parsed = parse_selectors(selectors)
+    options = Options(model, backend, description, author, license, template, trust_remote_code)
+    destination = find_destination(out, package_name(name) if name else None, options)
+
+    from ..plan.chain import find_chain
+    from ..plan.selectors import resolve_siblings
+    from .draft import start_draft
+
+    draft = start_draft(destination)
+    request = Request(
+        name=class_name(name) if name and destination.project else None,
+        chain=find_chain(draft.facts, *resolve_siblings(draft.facts, parsed)),
+        keep_projections=keep_projections,
+    )
+    chosen = [recipe for recipe in recipes() if recipe.command == "fuse"]
+    return draft.with_kernel(chosen, request).write(dry_run)

@@ -1,0 +1,106 @@
+"""Learning, by running it, which norm a module computes."""
+
+from dataclasses import dataclass
+from itertools import permutations, product
+from typing import Optional
+
+import torch
+from torch import nn
+
+from kernelgen.plan.probing import (
+    NoMatch,
+    attribute_behind,
+    close,
+    materialised,
+    require_one_input,
+    run,
+    seeded,
+)
+
+from . import reference
+
+
+@dataclass(frozen=True)
+class Norm:
+    centered: bool
+    offset: float
+    cast_first: bool
+    weight: Optional[str]  # the names of its parameters
+    bias: Optional[str]
+    eps: float
+    eps_attribute: Optional[str]  # None where its code has a number
+
+    @property
+    def kind(self) -> str:
+        return "LayerNorm" if self.centered else "RMSNorm"
+
+    @property
+    def options(self) -> str:
+        """The keyword arguments of `norm()` that aren't at their defaults, each after a comma."""
+        values = {"centered": self.centered, "offset": self.offset, "cast_first": self.cast_first}
+        return "".join(f", {name}={value}" for name, value in values.items() if value)
+
+    def eps_of(self, owner: str) -> str:
+        return f"{owner}.{self.eps_attribute}" if self.eps_attribute else repr(self.eps)
+
+
+def match_norms(modules: list[nn.Module]) -> list[Norm]:
+    """A finding for each module. Those that look alike are probed once."""
+    found: dict[str, Norm] = {}
+    looks = [_look(module) for module in modules]
+    for look, module in zip(looks, modules):
+        if look not in found:
+            found[look] = match_norm(module)
+    return [found[look] for look in looks]
+
+
+def match_norm(stock: nn.Module) -> Norm:
+    require_one_input(type(stock))
+    shapes = {name: parameter.shape for name, parameter in stock.named_parameters()}
+    if list(stock.children()) or list(stock.buffers()) or len(shapes) > 2:
+        raise NoMatch("it holds more than a weight and a bias")
+    declared = getattr(stock, "normalized_shape", ())
+    spans = {*shapes.values(), *([tuple(declared)] if isinstance(declared, tuple) else [])} - {()}
+    if len(spans) > 1 or any(len(span) != 1 for span in (*spans, *shapes.values())):
+        raise NoMatch("it isn't scaled by one row")
+    width = spans.pop()[0] if spans else 48
+    module = materialised(stock)
+    with seeded():
+        # Tiny rows show eps, a mean shows centring, and four dimensions show the axis.
+        rows = torch.randn(2, 3, 5, width) + 0.5
+        inputs = [rows * 1e-4, rows * 3e-3, rows, rows[0] * 1e3]
+        outputs = [run(module, x.clone()) for x in inputs]
+        attribute = attribute_behind(module, lambda: _fingerprint(run(module, inputs[0].clone())))
+        epsilons = [getattr(module, attribute)] if attribute else [10.0**-n for n in range(3, 13)]
+        names = list(permutations([*shapes, None, None][:2]))
+        for (weight, bias), centered, offset, eps in product(names, (0, 1), (0.0, 1.0), epsilons):
+            parameters = [name and getattr(module, name) for name in (weight, bias)]
+            if all(
+                close(y, reference.norm(x, *parameters, eps, bool(centered), offset))
+                for x, y in zip(inputs, outputs)
+            ):
+                cast_first = _casts_first(module, rows)
+                return Norm(bool(centered), offset, cast_first, weight, bias, eps, attribute)
+    raise NoMatch("no variant of the reference gives its output")
+
+
+def _casts_first(module: nn.Module, x: torch.Tensor) -> bool:
+    """A weight that is applied after the cast decides the dtype when it is the wider one."""
+    try:
+        mixed = run(module, x.bfloat16()).dtype
+    except NoMatch:
+        mixed = torch.bfloat16
+    if run(module.bfloat16(), x.bfloat16()).dtype != torch.bfloat16:
+        raise NoMatch("it returns another dtype than it is given")
+    return mixed == torch.float32
+
+
+def _fingerprint(output: object) -> object:
+    return output.abs().sum().item() if isinstance(output, torch.Tensor) else None
+
+
+def _look(module: nn.Module) -> str:
+    scalars = (bool, int, float, str, tuple, type(None))
+    settings = [item for item in vars(module).items() if isinstance(item[1], scalars)]
+    shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
+    return repr((type(module), settings, shapes))

@@ -1,0 +1,76 @@
+"""A norm fused with the MLP that it feeds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelgen.card import Use
+from kernelgen.errors import Refused
+from kernelgen.plan import limits, rules
+from kernelgen.plan.catalog import Recipe
+from kernelgen.plan.chain import Chain, first_parameter
+from kernelgen.plan.facts import Facts
+from kernelgen.plan.probing import NoMatch, agreed
+from kernelgen.plan.spec import KernelSpec, Request, Rule, ops
+
+from ..mlp.match import MERGED, Mlp, match_mlps, widths
+from ..norm.match import Norm, match_norms
+
+
+def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
+    chain = request.chain
+    assert chain is not None
+    try:
+        norm, mlp = _match(facts, chain)
+    except NoMatch as reason:
+        raise Refused(f"The norm-mlp recipe doesn't apply: {reason.args[0]}.") from None
+    norm_name, mlp_name = chain.names
+    stock = getattr(facts.modules[facts.paths_by_class[chain.parent_class][0]], mlp_name)
+    first = mlp.after(request.keep_projections)
+
+    moves = [
+        Rule((f"{norm_name}.{old}",), f"{chain.host}.{new}")
+        for old, new in ((norm.weight, "scale"), (norm.bias, "bias"))
+        if old
+    ]
+    merges = mlp.merge_rules(stock, request.keep_projections)
+    moves += [rule.under(f"{mlp_name}.", f"{chain.host}.") for rule in merges]
+    for name in [mlp.down] if merges else [*first, mlp.down]:
+        moves += rules.moved(getattr(stock, name), f"{mlp_name}.{name}", f"{chain.host}.{name}")
+
+    # For one token, a scaled RMSNorm goes into the launch of a single first projection.
+    one_launch = bool(norm.weight) and not (norm.centered or norm.bias) and len(first) == 1
+    yield KernelSpec(
+        recipe,
+        Use(chain.key(), request.name or f"{norm.kind}MLP"),
+        name=f"{norm.kind.lower()}-mlp",
+        summary=f"fuses `{norm_name}` with `{mlp_name}` in every `{chain.parent_class.__name__}`.",
+        ops=ops("norm", "mlp", *["norm_mlp"] * one_launch),
+        context={
+            "norm": norm,
+            "mlp": mlp,
+            "chain": chain,
+            "first": first,
+            "one_launch": one_launch,
+            "input": first_parameter(chain.classes[chain.names.index(chain.host)]),
+            "widths": widths(stock, mlp),
+        },
+        rules=tuple(rule for rule in moves if rule.sources != (rule.target,)),
+        limits=(*limits.FUSION, *([limits.merged_names(mlp.first, MERGED)] if merges else [])),
+    )
+
+
+def _match(facts: Facts, chain: Chain) -> tuple[Norm, Mlp]:
+    if len(chain.names) != 2:
+        raise NoMatch("it fuses two modules")
+    layers = [facts.modules[path] for path in facts.paths_by_class[chain.parent_class]]
+    try:
+        norms = match_norms([getattr(layer, chain.names[0]) for layer in layers])
+        agreed(
+            [replace(norm, eps=0.0) if norm.eps_attribute else norm for norm in norms], "formula"
+        )
+    except NoMatch as reason:
+        raise NoMatch(f"{chain.names[0]} is no norm that it knows, as {reason.args[0]}") from None
+    try:
+        return norms[0], match_mlps(facts, chain.classes[1])
+    except NoMatch as reason:
+        raise NoMatch(f"{chain.names[1]} is no MLP that it knows, as {reason.args[0]}") from None
