@@ -1,11 +1,6 @@
-import sys
-from pathlib import Path
-
 import pytest
 
 from kernelgen.builder.toolchain import find_nvcc
-
-sys.path.append(str(Path(__file__).parents[1] / "recipes"))  # for accuracy.py
 
 
 @pytest.fixture(scope="session", autouse=True)

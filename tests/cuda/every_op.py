@@ -39,7 +39,10 @@ def write_project(root):
     package = {"__init__.py": f"from . import {', '.join(OPS)}\n".encode()}
     modules = [RECIPES / "runtime.py", RECIPES / "backend_cuda.py"]
     for path in modules + sorted(path for op in OPS for path in RECIPES.glob(f"{op}/*.py")):
-        if path.name != "recipe.py" and not path.with_stem(f"{path.stem}_cuda").exists():
+        if (
+            path.stem not in ("recipe", "match")
+            and not path.with_stem(f"{path.stem}_cuda").exists()
+        ):
             package[str(path.relative_to(RECIPES)).replace("_cuda", "")] = path.read_bytes()
     native = {
         f"csrc/{path.name}": path.read_bytes()

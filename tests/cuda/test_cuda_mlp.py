@@ -1,9 +1,8 @@
 import pytest
 import torch
-from accuracy import assert_matches, random
+from accuracy import assert_matches, linear, random
 from kernelgen.recipes.mlp import reference
 from kernelgen.recipes.norm.reference import norm
-from test_mlp_kernels import linear
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
