@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from itertools import groupby
 
@@ -81,7 +81,8 @@ class _Runner:
             yield from self._layer_cases(widths, list(same_widths))
         if self.request.workloads:
             yield from self._model_cases()
-        self.gpu.release()
+        with suppress(RuntimeError):  # after a kernel's bad access, which its case has recorded
+            self.gpu.release()
 
     def _load(self, source: ModelSource) -> Models:
         with_liger = "liger" in self.request.peers and liger_installed()
