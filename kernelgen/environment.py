@@ -2,7 +2,6 @@
 
 import platform
 import re
-import shutil
 import subprocess
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx
 
+from .builder.toolchain import find_nvcc
 from .errors import UsageError, one_line
 from .hub.failures import LOG_IN
 from .hub.remote import has_token
@@ -76,8 +76,13 @@ def _gpu() -> Piece:
 
 
 def _nvcc() -> Piece:
-    piece = partial(Piece, "nvcc", "build projects with --backend cuda", "Install CUDA's toolkit.")
-    if (path := shutil.which("nvcc")) is None:
+    piece = partial(
+        Piece,
+        "nvcc",
+        "build projects with --backend cuda",
+        "Install kernelgen's `cuda` extra, or set CUDA_HOME.",
+    )
+    if (path := find_nvcc()) is None:
         return piece(False, "not found")
     try:
         said = subprocess.check_output([path, "--version"], text=True, timeout=30)

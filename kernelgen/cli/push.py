@@ -42,6 +42,9 @@ def push(
         bool,
         typer.Option("--allow-unportable", help="Publish a binary that older Linux can't load."),
     ] = False,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", help="Seconds for one case of the check.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
@@ -58,6 +61,7 @@ def push(
             version=version,
             overwrite_readme=overwrite_readme,
             allow_unportable=allow_unportable,
+            timeout=timeout,
             trust_remote_code=trust_remote_code,
         ),
         folder,

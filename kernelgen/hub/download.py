@@ -8,8 +8,7 @@ from kernels import VariantAccepted, get_kernel_variants
 
 from ..errors import UsageError
 from .failures import retrying
-from .names import MAIN, README, branch_of, parse_repo_id, versions_among
-from .release import variants_among
+from .names import MAIN, README, branch_of, parse_repo_id, variants_among, versions_among
 from .remote import KERNEL, Commit, Remote
 
 log = logging.getLogger(__name__)

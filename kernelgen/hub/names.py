@@ -1,4 +1,4 @@
-"""What the Hub calls a repo and a version."""
+"""What the Hub calls a repo, a version and a variant."""
 
 import re
 from collections.abc import Iterable
@@ -38,3 +38,16 @@ def branch_of(version: int) -> str:
 def versions_among(branches: Iterable[str]) -> list[int]:
     """The versions that these branches publish, oldest first."""
     return sorted(int(name[1:]) for name in branches if re.fullmatch(r"v(0|[1-9][0-9]*)", name))
+
+
+def variant_of(path: str) -> str | None:
+    parts = path.split("/")
+    return parts[1] if len(parts) > 2 and parts[0] == "build" else None
+
+
+def variants_among(paths: Iterable[str]) -> list[str]:
+    return sorted({variant for path in paths if (variant := variant_of(path))})
+
+
+def metadata_path(variant: str) -> str:
+    return f"build/{variant}/metadata.json"

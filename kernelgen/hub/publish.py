@@ -4,15 +4,16 @@ import logging
 import secrets
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from textwrap import indent
 from typing import Literal
 
 from ..card import find_snippet
 from ..checks.report import Report
 from ..errors import KernelgenError
 from .failures import Conflict, HubError
-from .names import MAIN, README, branch_of, versions_among
+from .names import MAIN, README, branch_of, variant_of, versions_among
 from .readme import was_edited, write_readme
-from .release import BENCHMARKS, variant_of
+from .release import BENCHMARKS
 from .remote import Changes, Commit, Remote
 from .survey import Survey, require_privacy
 
@@ -104,10 +105,10 @@ def publish(found: Survey, report: Report) -> Push:
 
 def _require_passed(report: Report) -> None:
     if failed := report.with_status("failed"):
-        listed = "".join(f"\n  - {result.name}: {result.detail}" for result in failed)
+        listed = indent("\n".join(f"{result.name}: {result.detail}" for result in failed), "  ")
         raise KernelgenError(
-            f"Nothing was uploaded, because the check failed:{listed}",
-            "Mend that, and try it with: kernelgen check",
+            f"Nothing was uploaded, because the check failed:\n{listed}",
+            "Mend that, then push again.",
         )
 
 

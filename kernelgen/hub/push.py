@@ -28,11 +28,13 @@ def push(
     version: int | None = None,
     overwrite_readme: bool = False,
     allow_unportable: bool = False,
+    timeout: float | None = None,
     trust_remote_code: bool = False,
 ) -> Push:
     """Check a project and publish it. Whatever fails, the version stays loadable.
 
     `repo_id` and `version` default to those in `build.toml`, and are saved there on success.
+    `timeout` is the seconds that one case of the check may take.
     """
     typed = None if repo_id is None else parse_repo_id(repo_id)
     found = find_project(project, prefer=typed and typed.partition("/")[2])
@@ -56,8 +58,8 @@ def push(
         if not allow_unportable:
             require_portable(candidate.root, release.variants)
         surveyed = survey(remote, release, Options(private, dry_run, create_pr, overwrite_readme))
-        report = checks.check(candidate.root, trust_remote_code=trust_remote_code)
-        if read_release(candidate, release.variants) != release:
+        report = checks.check(candidate.root, timeout=timeout, trust_remote_code=trust_remote_code)
+        if read_release(candidate) != release:
             raise KernelgenError(
                 f"{found.name} changed while it was being checked, so nothing was uploaded.",
                 "Push again.",

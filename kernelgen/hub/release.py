@@ -1,7 +1,6 @@
 """What a push uploads, held in memory from before the check until the commit."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..benchmark import card_section
@@ -10,6 +9,7 @@ from ..builder.store import read_tree
 from ..builder.variant import Files
 from ..errors import UsageError
 from ..project import Project, read_text
+from .names import metadata_path, variants_among
 
 BENCHMARKS = "benchmarks/benchmark*.py"
 
@@ -30,19 +30,16 @@ class Release:
 
 
 def build_release(project: Project) -> Release:
-    variants = build(project.root).variants
-    if not variants:
+    build(project.root)  # for every GPU in build.toml, whatever `--arch` built last
+    release = read_release(project)
+    if not release.variants:
         raise UsageError(f"{project.name} builds no variant.", "List `backends` in build.toml.")
-    return read_release(project, variants)
+    return release
 
 
-def read_release(project: Project, variants: Iterable[str]) -> Release:
+def read_release(project: Project) -> Release:
     """The build as it is on disk, with the benchmarks and the card."""
-    files = {
-        f"build/{variant}/{name}": content
-        for variant in variants
-        for name, content in read_tree(project.root / "build" / variant).items()
-    }
+    files = {f"build/{path}": data for path, data in read_tree(project.root / "build").items()}
     benchmarks = sorted(project.root.glob(BENCHMARKS))
     for path in [*benchmarks, project.card]:
         if not path.resolve().is_relative_to(project.root):
@@ -57,22 +54,15 @@ def read_release(project: Project, variants: Iterable[str]) -> Release:
     return Release(project.version, files, card)
 
 
-def variant_of(path: str) -> str | None:
-    parts = path.split("/")
-    return parts[1] if len(parts) > 2 and parts[0] == "build" else None
-
-
-def variants_among(paths: Iterable[str]) -> list[str]:
-    return sorted({variant for path in paths if (variant := variant_of(path))})
-
-
-def metadata_path(variant: str) -> str:
-    return f"build/{variant}/metadata.json"
-
-
 def sources_of(metadata: bytes | None) -> str | None:
     """The hash that ends a variant's id. None when the loader couldn't read the metadata."""
     try:
         return json.loads(metadata or b"")["id"].rpartition("_")[2]
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
+
+
+def archs_of(metadata: bytes | None) -> list[str]:
+    """The GPUs that a variant is compiled for. Empty when it doesn't say."""
+    backend = json.loads(metadata).get("backend", {}) if metadata and sources_of(metadata) else {}
+    return backend.get("archs") or []

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ..errors import UsageError
 from .compatibility import additions, breaks
 from .interface import Interface, Reader, Unreadable, read_interface
-from .names import branch_of, versions_among
-from .precedence import hides
-from .release import Release, metadata_path, sources_of, variants_among
+from .loader_rules import drops_gpus, hides
+from .names import branch_of, metadata_path, variants_among, versions_among
+from .release import Release, archs_of, sources_of
 from .remote import Commit, Remote
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def survey(remote: Remote, release: Release, options: Options) -> Survey:
 
     # A variant whose metadata can't be read has no users to break.
     changing = [name for name in published if published[name] not in (None, release.sources)]
-    if problems := dict.fromkeys(_incompatibilities(found, changing)):
+    if problems := dict.fromkeys([*_incompatibilities(found, changing), *_lost_gpus(found)]):
         listed = "".join(f"\n  - {problem}" for problem in problems)
         raise UsageError(
             f"This build would break the users of {remote.repo_id} {branch}:{listed}",
@@ -76,6 +76,18 @@ def require_privacy(remote: Remote, options: Options) -> None:
             f"{remote.repo_id} is already public, so nothing was uploaded.",
             f"Make it private at {remote.url}/settings, or push without --private.",
         )
+
+
+def _lost_gpus(found: Survey) -> Iterator[str]:
+    """The loader raises on a GPU that its variant lacks, and never tries another variant."""
+    for variant in found.release.variants:
+        path = metadata_path(variant)
+        old, new = (
+            archs_of(found.remote.read(found.base, path)),
+            archs_of(found.release.files[path]),
+        )
+        if old and drops_gpus(old, new):
+            yield f"{variant} serves the GPUs {', '.join(old)}, and this build {', '.join(new)}"
 
 
 def _incompatibilities(found: Survey, variants: list[str]) -> Iterator[str]:

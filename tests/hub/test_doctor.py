@@ -1,5 +1,4 @@
 import json
-import os
 from importlib import metadata
 
 import pytest
@@ -59,5 +58,4 @@ def test_nvcc(tmp_path, monkeypatch, script, found, detail):
     nvcc.write_text(f"#!/bin/sh\n{script}\n")
     nvcc.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setenv("PATH", f"{nvcc.parent}{os.pathsep}{os.environ['PATH']}")
     assert piece("nvcc").found is found and detail in piece("nvcc").detail

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -19,7 +20,7 @@ from tiny_package import (
 from kernelgen import KernelgenError, UsageError
 from kernelgen.card import find_snippet
 from kernelgen.checks.report import CheckResult
-from kernelgen.hub.precedence import hides
+from kernelgen.hub.loader_rules import hides
 from kernelgen.hub.publish import publish
 
 COMPILED = "torch-stable-abi210-cu130-aarch64-linux"
@@ -213,6 +214,24 @@ def test_a_break_is_refused_with_the_next_free_version(hub, old, tmp_path):
     with pytest.raises(UsageError, match=r"(?s)the layer Norm is gone.*--version 4"):
         send(release_of(tmp_path / "renamed", files=renamed))
     assert not hub.writes
+
+
+@pytest.mark.parametrize(
+    ("archs", "refused"),
+    [(["9.0+PTX"], True), (["8.0", "9.0"], True), (["7.5", "8.0+PTX"], False)],
+)
+def test_a_rebuilt_binary_must_serve_the_same_gpus(old, archs, refused):
+    def compiled_for(archs):
+        files, path = variant_like(old, COMPILED), f"build/{COMPILED}/metadata.json"
+        metadata = json.loads(files[path]) | {"backend": {"type": "cuda", "archs": archs}}
+        return with_files(old, files | {path: json.dumps(metadata).encode()})
+
+    send(compiled_for(["8.0", "9.0+PTX"]))
+    if refused:
+        with pytest.raises(UsageError, match=r"serves the GPUs 8\.0, 9\.0\+PTX"):
+            send(compiled_for(archs))
+    else:
+        assert send(compiled_for(archs)).status == "published"
 
 
 def test_an_addition_must_reach_every_variant(hub, old, tmp_path):

@@ -1,8 +1,9 @@
-"""Which of two variants the loader takes. The private names of `kernels` are here only."""
+"""Which machines the loader gives a variant to. The private names of `kernels` are here only."""
 
 from itertools import product
 from typing import Any
 
+from kernels._internals.archs import _supports_cuda_capability
 from kernels._internals.variants import _resolve_variant_for_system, parse_variant
 from packaging.version import Version
 
@@ -37,3 +38,11 @@ def hides(other: str, ours: str) -> bool:
         if accepted == pair:  # both, and `other` first
             return True
     return False
+
+
+def drops_gpus(old: list[str], new: list[str]) -> bool:
+    """Whether the loader accepts some GPU for the `old` CUDA archs and not for the `new`."""
+    return any(
+        _supports_cuda_capability(old, gpu) and not _supports_cuda_capability(new, gpu)
+        for gpu in product(range(100), range(10))
+    )
