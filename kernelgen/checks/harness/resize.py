@@ -31,9 +31,11 @@ CAPPED_MATRIX = 2**18
 CAPPED_PARAMETERS = 12_000_000
 CAPPED_TWIN_WIDTH = 1024
 
+_NOT_TRUE = "not tried at the model's own width"
+
 
 def at_true_size(subject: "Subject") -> list[Pair]:
-    """Every pair that can be had at the model's own width."""
+    """Each pair at the model's own width, or else as it is, with a note that says so."""
     pairs = []
     for pair in subject.pairs:
         if pair.by_row:
@@ -41,8 +43,8 @@ def at_true_size(subject: "Subject") -> list[Pair]:
                 width = _true_width(pair, _true_paths(pair))
                 inner = max(CAPPED_MATRIX // width // 64, 1) * 64 if subject.capped else None
                 pairs.append(resized(pair, width, inner))
-            except StockFailed:
-                continue
+            except StockFailed as reason:
+                pairs.append(replace(pair, note=f"{_NOT_TRUE}. {reason}"))
     if not all(pair.by_row for pair in subject.pairs):
         pairs += _from_wide_twin(subject)
     return pairs
@@ -83,7 +85,7 @@ def _from_wide_twin(subject: "Subject") -> list[Pair]:
     try:
         pairs = find_pairs(Models(subject, hidden_size=hidden))
     except (Refused, StockFailed):
-        return []
+        return [replace(pair, note=_NOT_TRUE) for pair in subject.pairs if not pair.by_row]
     note = f"in a twin of hidden size {hidden}"
     return [replace(pair, note=note) for pair in pairs if not pair.by_row]
 

@@ -66,7 +66,7 @@ def failing_as(cause: str, package: Package) -> Iterator[None]:
     except Failed as failure:
         failure.cause = failure.cause or cause
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise _raised(error, package, cause) from error
 
 

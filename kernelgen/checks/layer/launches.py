@@ -17,7 +17,7 @@ _SAYS_SO = re.compile(r"kernel|fall(s|ing)?.?back", re.I)
 def run(subject: Subject) -> str:
     if reason := subject.why_kernels_cant_run():
         raise Skipped(f"Nothing can be launched: {reason}")
-    pairs = [p for p in subject.true_pairs or subject.pairs if subject.device_code[p.site.use]]
+    pairs = [p for p in subject.true_pairs if subject.device_code[p.site.use]]
     if not pairs:
         return "The layers are plain PyTorch, with no device code to launch."
 

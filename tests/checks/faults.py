@@ -1,0 +1,215 @@
+"""Faults planted in generated projects as a person's edits, and the checks that must find them."""
+
+import re
+import shutil
+from dataclasses import dataclass
+
+NORM, FUSION = "rmsnorm_project", "fusion_project"
+LAYERS, OP, KERNEL = "layers.py", "norm/__init__.py", "norm/kernel.py"
+ACTIVATION, PROJECTION = "mlp/activation_kernel.py", "mlp/projection_kernel.py"
+FORWARD = "def forward(self, hidden_states: Tensor) -> Tensor:"
+NORM_CALL = "return norm(hidden_states, self.scale, None, …"
+SAME_FORWARD = "forward = CustomRMSNorm.forward…"
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    check: str
+    says: str  # a regex that the failure must match
+    edits: tuple
+    project: str = NORM
+    where: str | None = None  # "gpu" or "cpu", if only that finds it
+
+
+def edited(project, folder, edits):
+    """A copy of `project` with each (file, anchor, new text) edit made at the first match.
+
+    An anchor ignores spaces and line breaks, and its "…" is the rest of the line. "@" in the new
+    text is what the anchor matched.
+    """
+    root = shutil.copytree(project, folder / project.name, ignore=shutil.ignore_patterns("build"))
+    (sources,) = (path.parent for path in root.glob("torch-ext/*/layers.py"))
+    for file, anchor, new in edits:
+        path = (sources if file.endswith(".py") else root) / file
+        text = path.read_text()
+        pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", anchor))).replace(r"\s*…", ".*")
+        found = re.search(pattern, text)
+        assert found, f"{file} no longer holds {anchor!r}"
+        path.write_text(text[: found.start()] + new.replace("@", found[0]) + text[found.end() :])
+    return root
+
+
+def fault(name, check, says, *edits, **more):
+    return Fault(name, check, says, edits, **more)
+
+
+def at_top(line):
+    return LAYERS, "from torch import Tensor, nn", f"@\nimport torch\n{line}"
+
+
+def in_forward(*lines):
+    return LAYERS, FORWARD, "\n        ".join(["@", *lines])
+
+
+def norm_body(*lines):
+    return LAYERS, NORM_CALL, "\n        ".join(lines)
+
+
+FAULTS = [
+    # The package.
+    fault("no-licence", "metadata", "no licence", ("build.toml", "license = …", 'license = ""')),
+    fault("absolute-import", "imports", "layers.py:\\d+ imports its own package",
+          (LAYERS, "from .norm import", "from rmsnorm.norm import")),
+    fault("undeclared-library", "imports", "imports numpy", at_top("import numpy")),
+    fault("union-annotation", "python39", "norm/__init__.py:\\d+",
+          (OP, "weight: Optional[Tensor]", "weight: Tensor | None")),
+    fault("match-statement", "python39", "match",
+          in_forward("match hidden_states.ndim:", "    case 0:", "        return hidden_states")),
+    fault("fixed-op-namespace", "namespace", "'my_ops'",
+          ("runtime.py", "custom_op(name,", 'custom_op(f"my_ops::{function.__name__}",')),
+    fault("unguarded-import", "standalone", "layers.py:\\d+",
+          at_top("from transformers import Concatenate")),
+    fault("layers-not-exported", "rules", "no `layers`",
+          ("__init__.py", "from . import layers", "layers_ = None"),
+          ("__init__.py", "__all__ = …", "")),
+    fault("constant-on-the-layer", "rules", "member BLOCK",
+          (LAYERS, "has_backward = True", "@\n    BLOCK = 1024")),
+    fault("layout-without-forward", "rules", "returns None", (LAYERS, SAME_FORWARD, "")),
+    fault("misnamed-layout", "rules", "exactly RMSNormMLPLayout",
+          (LAYERS, "class RMSNormMLPLayout", "class RMSNormMlpLayout"), project=FUSION),
+    fault("card-names-an-old-class", "card", "doesn't define",
+          ("CARD.md", ':CustomRMSNorm"', ':FastRMSNorm"')),
+    fault("card-without-trust", "card", "trust_remote_code",
+          ("CARD.md", ', "trust_remote_code": True', "")),
+    # The mapping.
+    fault("short-paths", "mapping", "paths are written in full",
+          ("CARD.md", "model.layers.*.post_", "*.post_"),
+          ("CARD.md", "model.layers.*.mlp", "*.mlp"), project=FUSION),
+    fault("siblings-but-no-chain", "mapping", "isn't the output of",
+          ("CARD.md", '*.post_attention_layernorm")', '*.input_layernorm")'), project=FUSION),
+    fault("rule-misses-the-head-norms", "weights", "k_norm.scale and \\d+ more got no value",
+          (LAYERS, '"norm.weight", "norm.scale"', '"layernorm.weight", "layernorm.scale"')),
+    fault("buffer-set-in-init", "weights", "holds no value",
+          (LAYERS, "super().__init__()",
+           '@\n        self.register_buffer("gain", torch.ones(()), persistent=False)'),
+          in_forward("hidden_states = hidden_states * self.gain")),
+    fault("gate-and-up-swapped", "forward", "1x1 tokens(.|\n)*gate_proj and up_proj look swapped",
+          (LAYERS, '"mlp.gate_proj.weight", "mlp.up_proj.weight"',
+           '"mlp.up_proj.weight", "mlp.gate_proj.weight"'), project=FUSION),
+    fault("regex-rule", "save", "saved checkpoint lacks",
+          (LAYERS, '"mlp.down_proj.weight"', '"mlp.down_?proj.weight"'), project=FUSION),
+    fault("reads-the-checkpoint-itself", "sharded", "FileNotFoundError",
+          (LAYERS, "super().__init__()",
+           "@\n        open(f'{mlp.config.name_or_path}/model.safetensors').close()"),
+          project=FUSION),
+    fault("card-hides-a-limit", "caveats", "pickle", ("CARD.md", "pickle", "copie"),
+          project=FUSION),
+    # Falling back.
+    fault("always-falls-back", "kernel-ran", "launches none of it in eval",
+          (OP, "if not (use_kernel(", "if x.ndim > 2 or not (use_kernel(")),
+    fault("falls-back-in-training", "kernel-ran", "launches none of it in train",
+          at_top("from .norm import reference"),
+          (LAYERS, SAME_FORWARD, FORWARD + "\n        return reference.norm("
+           "hidden_states, self.scale, None, 1e-6, False, 0.0, True)")),
+    fault("silent-fall-back-in-float16", "launches", "no kernel in float16",
+          (OP, "if not (use_kernel(", "if x.dtype == torch.float16 or not (use_kernel(")),
+    # The maths.
+    fault("one-plus-weight", "forward", "scales by 1 \\+ weight",
+          (LAYERS, "cast_first=True", "offset=1.0, cast_first=True")),
+    fault("wrong-eps", "forward", "looks like 1e-05",
+          norm_body("return norm(hidden_states, self.scale, None, 1e-5, cast_first=True)")),
+    fault("mean-over-the-block", "forward", "width 48(.|\n)*1.155 times",
+          (KERNEL, "(x * x, axis=1, keep_dims=True) / WIDTH",
+           "(x * x, axis=1, keep_dims=True) / x.shape[1]")),
+    fault("wrong-activation", "logits", "output is off by",
+          (ACTIVATION, "share = tl.sigmoid(x)", "share = tl.sigmoid(1.702 * x)"), project=FUSION),
+    fault("one-token-path-skips-the-scale", "decode", "step 2",
+          (PROJECTION, "x *= OFFSET + …", "pass"), project=FUSION),
+    fault("dot-in-tf32", "forward", "2x3 tokens(.|\n)*ieee",
+          (PROJECTION, "if x.element_size() == 2:", "if x.element_size() <= 4:"), project=FUSION),
+    fault("large-batch-path", "float16", "17x31 tokens",
+          (PROJECTION, "m = (tl.program_id(0) // across)", "m = (tl.program_id(0) % across)"),
+          project=FUSION),
+    fault("result-left-in-float32", "float16", "output is float32",
+          norm_body("return norm(hidden_states.float(), self.scale, None, 1e-6)")),
+    fault("squares-in-16-bits", "values", "float16.*values near",
+          (KERNEL, "tl.sum(x * x,", "tl.sum((x * x).to(DTYPE).to(tl.float32),"),
+          (KERNEL, "CENTERED: tl.constexpr", "@, DTYPE: tl.constexpr = tl.float32"),
+          (KERNEL, "normalize(x.to(tl.float32), mask, eps, WIDTH, CENTERED", "@, x.dtype")),
+    # Masks and strides.
+    fault("store-without-a-mask", "forward", "tl.store reaches(.|\n)*norm/kernel.py:\\d+",
+          (KERNEL, "col, y, mask=mask)", "col, y, mask=col < WIDTH)"), where="cpu"),
+    fault("grid-rounds-down", "forward", "1x1 tokens(.|\n)*NaN",
+          ("launch.py", "-(-a // b)", "a // b")),
+    fault("block-too-narrow", "widths", "width 4097",
+          (KERNEL, "cols = triton.next_power_of_2(width)",
+           "cols = min(4096, triton.next_power_of_2(width))")),
+    fault("no-empty-batch", "widths", "1x0 tokens",
+          in_forward("hidden_states = hidden_states.reshape(*hidden_states.shape[:-1], -1)")),
+    fault("input-assumed-contiguous", "strides", "input as", (OP, "x = x.contiguous()", "pass")),
+    fault("gradient-assumed-contiguous", "strides", "gradient as", (OP, "dy.contiguous()", "dy")),
+    # Backward.
+    fault("no-autograd-rule", "backward", "has no gradient",
+          (OP, "run = _Norm.apply if …", "run = _norm_forward")),
+    fault("weight-gets-no-gradient", "train", "gradient of .*scale",
+          (OP, "return grads[0], dweight,", "return grads[0], None,")),
+    fault("backward-drops-a-term", "backward", "gradient of the input",
+          (KERNEL, "dx = dy - unit * …", "dx = dy")),
+    fault("fast-path-under-frozen-weights", "backward", "weights frozen",
+          ("mlp/__init__.py", "needs_grad(x, weight, bias)", "needs_grad(weight, bias)"),
+          project=FUSION),
+    fault("training-forward-differs", "train", "model's output",
+          (LAYERS, SAME_FORWARD,
+           FORWARD + "\n        return norm(hidden_states, None, None, 1e-6)")),
+    # State.
+    fault("backward-in-place", "inputs", "incoming gradient was overwritten",
+          (KERNEL, "dx = torch.empty_like(x)", "dx = dy")),
+    fault("forward-in-place", "inputs", "input was overwritten",
+          (KERNEL, "y = torch.empty_like(x, …", "y = x")),
+    fault("output-buffer-kept", "repeat", "later call overwrote",
+          (KERNEL, "y = torch.empty_like(x, …",
+           "y = vars(forward).setdefault(f'{x.shape}{x.dtype}', torch.empty_like(x))")),
+    fault("weight-cached", "repeat", "kept from an earlier call",
+          norm_body("scale = vars(self).setdefault('kept', self.scale.clone())",
+                    "return norm(hidden_states, scale, None, 1e-6, cast_first=True)")),
+    fault("weight-read-directly", "wrapped", "projections wrapped",
+          (LAYERS, "project(hidden, self.down_proj)",
+           "nn.functional.linear(hidden, self.down_proj.weight)"), project=FUSION),
+    # Compiling.
+    fault("graph-break", "compile", "Data.dependent",
+          in_forward("if hidden_states.isnan().any():", "    raise ValueError('NaN')")),
+    fault("python-in-a-kernel", "gpu-targets", "norm_forward.*sm_80",
+          (KERNEL, "if CAST_FIRST:", "if sum([CAST_FIRST for _ in 'x']):"), where="cpu"),
+    # Only a GPU shows these.
+    fault("offsets-in-32-bits", "large", "8,388,624 rows",
+          (KERNEL, "tl.program_id(0).to(tl.int64)", "tl.program_id(0)"), where="gpu"),
+    fault("default-stream", "streams", "side stream",
+          ("launch.py", "stream=stream", "stream=0"), where="gpu"),
+    fault("waits-for-the-gpu", "cuda-graph", "synchroniz",
+          in_forward("if not torch.compiler.is_compiling():",
+                     "    assert hidden_states.isfinite().all()"), where="gpu"),
+    fault("alignment-assumed", "strides", "16-byte",
+          ("launch.py", "pointer % 16 == 0", "True"), where="gpu"),
+    fault("bfloat16-taken-for-float16", "bfloat16", "output is float16",
+          (KERNEL, "dtype=result_dtype(x, weight, cast_first)",
+           "dtype=torch.float16 if x.element_size() == 2 else x.dtype"), where="gpu"),
+]  # fmt: skip
+
+# Edits that are right, which no check may fail.
+REWRITES = {
+    "plain-pytorch": (
+        norm_body(
+            "x = hidden_states.float()",
+            "x = x / (x.square().sum(-1, keepdim=True) / x.shape[-1] + 1e-6).sqrt()",
+            "return (x * self.scale.float()).to(hidden_states.dtype)",
+        ),
+    ),
+    "another-summation-order": (
+        (
+            KERNEL,
+            "tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + eps)",
+            "1 / tl.sqrt(tl.max(tl.cumsum(x * x / WIDTH, axis=1), axis=1, keep_dims=True) + eps)",
+        ),
+    ),
+}

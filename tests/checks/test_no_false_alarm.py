@@ -1,0 +1,60 @@
+import pytest
+import torch
+from faults import FUSION, NORM, REWRITES, edited
+
+import kernelgen
+
+GPU = torch.cuda.is_available()
+NOT_RUN = {"gpu-targets"} if GPU else {"bfloat16", "cuda-graph", "streams", "large"}
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
+
+
+def not_passed(report):
+    return {c.name: c.detail for c in report.checks if c.status != "passed"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("project", [NORM, FUSION])
+def test_generated_projects_pass(project, seed, request):
+    report = kernelgen.check(request.getfixturevalue(project), seed=seed)
+    assert report.ok, not_passed(report)
+    assert not_passed(report).keys() == NOT_RUN | {"real-weights"}
+    assert report.model == "Qwen/Qwen3-0.6B"
+    assert report.versions["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_rewrite_in_plain_pytorch_passes(rmsnorm_project, tmp_path, seed):
+    project = edited(rmsnorm_project, tmp_path, REWRITES["plain-pytorch"])
+    report = kernelgen.check(project, only=["model", "layer"], seed=seed)
+    assert report.ok, not_passed(report)
+    details = {c.name: c.detail for c in report.with_status("passed")}
+    assert "plain PyTorch" in details["kernel-ran"]
+    assert "bfloat16" in details
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_another_summation_order_passes(rmsnorm_project, tmp_path, seed):
+    project = edited(rmsnorm_project, tmp_path, REWRITES["another-summation-order"])
+    only = ["logits", "train", "forward", "backward", "float16", "values"]
+    assert not_passed(kernelgen.check(project, only=only, seed=seed)) == {}
+
+
+def test_a_width_that_is_refused_by_name_passes(rmsnorm_project, tmp_path):
+    refusal = 'if width % 8:\n        raise ValueError(f"{width} is no multiple of 8")\n    @'
+    edit = ("norm/__init__.py", "if not 0 < width", refusal)
+    (result,) = kernelgen.check(edited(rmsnorm_project, tmp_path, [edit]), only=["widths"]).checks
+    assert result.status == "passed" and "Refused by name: 1, 7, 4097." in result.detail
+
+
+def test_a_layer_that_disclaims_backward_is_spared_it(rmsnorm_project, tmp_path):
+    edits = [
+        ("layers.py", "has_backward = True", "has_backward = False"),
+        ("norm/__init__.py", "run = _Norm.apply if …", "run = _norm_forward"),
+    ]
+    report = kernelgen.check(edited(rmsnorm_project, tmp_path, edits), only=["train", "backward"])
+    # Its Layout still runs the kernel in train(), where the gradient is needed.
+    assert [(c.name, c.status) for c in report.checks] == [
+        ("train", "failed"),
+        ("backward", "skipped"),
+    ]

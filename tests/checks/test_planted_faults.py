@@ -1,0 +1,48 @@
+import re
+
+import pytest
+import torch
+from faults import FAULTS, edited
+from loopback_hub import LoopbackHub
+
+import kernelgen
+
+
+def cases(*, by_default=None):
+    for fault in FAULTS:
+        marks = [pytest.mark.gpu] * (fault.where == "gpu")
+        if fault.where == "cpu":
+            marks.append(
+                pytest.mark.skipif(torch.cuda.is_available(), reason="for the interpreter")
+            )
+        if by_default and fault.name != by_default:
+            marks.append(pytest.mark.slow)
+        yield pytest.param(fault, id=fault.name, marks=marks)
+
+
+@pytest.fixture
+def planted(fault, request, tmp_path):
+    return edited(request.getfixturevalue(fault.project), tmp_path, fault.edits)
+
+
+@pytest.mark.parametrize("fault", list(cases()))
+def test_the_right_check_fails(fault, planted):
+    report = kernelgen.check(planted, only=[fault.check])
+    (result,) = report.checks
+    assert result.status == "failed" and not report.ok, result.detail
+    assert re.search(fault.says, result.detail), result.detail
+    assert result.detail.endswith(f"Replay: kernelgen check {planted} --only {fault.check}")
+
+
+@pytest.mark.parametrize("fault", list(cases(by_default="rule-misses-the-head-norms")))
+def test_push_refuses(fault, planted, tmp_path):
+    with LoopbackHub(tmp_path / "hf") as hub:
+        with pytest.raises(kernelgen.KernelgenError) as refusal:
+            kernelgen.push("owner/repo", planted)
+        assert "Replay: kernelgen check" in str(refusal.value)
+        assert not hub.repos
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault.where], ids=lambda f: f.name)
+def test_the_anchors_of_other_machines_still_hold(planted):
+    assert kernelgen.build(planted).variants
