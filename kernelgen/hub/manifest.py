@@ -42,7 +42,9 @@ def _write(project: Project) -> None:
     document = read_toml(path)
     general = document.item("general").value
     general["version"] = project.version
-    if project.repo_id:
-        general.setdefault("hub", {})["repo-id"] = project.repo_id
+    if project.repo_id and "hub" in general:
+        general["hub"]["repo-id"] = project.repo_id
+    elif project.repo_id:
+        general["hub"] = tomlkit.table().add("repo-id", project.repo_id).add(tomlkit.nl())
     newline = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
     path.write_text(tomlkit.dumps(document), encoding="utf-8", newline=newline)

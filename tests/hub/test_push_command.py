@@ -74,11 +74,13 @@ def test_the_repo_is_remembered(project, newline, monkeypatch):
     assert "kernelgen push your-name/tiny" in run().stderr
     run(REPO)
 
-    assert general(project)["hub"] == {"repo-id": REPO}
-    assert set(before.split("\n")) <= set(manifest.read_bytes().decode().split(newline))
+    after = before.replace("[torch-", f'[general.hub]\nrepo-id = "{REPO}"\n\n[torch-')
+    assert manifest.read_bytes().decode() == after.replace("\n", newline)
     assert f"{REPO} v1 is up to date" in run().stdout
     monkeypatch.chdir(project.parents[1])
     assert json.loads(run("./work/tiny", "--json").stdout)["status"] == "unchanged"
+    run("owner/moved", project)
+    assert general(project)["hub"] == {"repo-id": "owner/moved"}
 
 
 def test_among_several_the_project_named_like_the_repo(project, checked):
