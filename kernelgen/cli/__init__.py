@@ -5,7 +5,10 @@ import typer
 from . import bench, build, check, doctor, fuse, new, push
 from .shell import Commands
 
-app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False)
+# The locals of a traceback can hold the Hub token.
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_show_locals=False
+)
 
 
 @app.callback()
