@@ -1,6 +1,5 @@
 """Conversion rules: literal key endings that move the right weights and no others."""
 
-import os.path
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
@@ -66,8 +65,8 @@ def refuse_if_quantised(facts: Facts, rules: Iterable[Rule]) -> None:
 def _prefixes(paths: Sequence[str]) -> Iterator[list[str]]:
     """Ways to name these modules by how their paths end, broadest first."""
     leaves = sorted({path.rpartition(".")[2] for path in paths})
-    shared = os.path.commonprefix([leaf[::-1] for leaf in leaves])[::-1]
-    if len(shared) >= 3:
+    suffixes = (leaves[0][start:] for start in range(len(leaves[0]) - 2))
+    if shared := next((s for s in suffixes if all(leaf.endswith(s) for leaf in leaves)), None):
         yield [f"{shared}."]
     for depth in (1, 2, 3):
         endings = sorted({".".join(path.split(".")[-depth:]) for path in paths})

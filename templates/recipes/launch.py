@@ -6,7 +6,9 @@ from typing import Any, Optional
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .backend import INTERPRETED
 
@@ -16,11 +18,15 @@ class Launch:
 
     The kernel takes tensors, then scalars, then constants. After the first call this goes straight
     to the compiled code, so list every integer scalar in the kernel's `do_not_specialize`.
+    A constant named `OVERLAP` is set here: see `take_turn`.
     """
 
     def __init__(self, kernel: Any, **settings: Any) -> None:
         self.kernel = kernel
         self.settings = settings
+        self.overlaps = "OVERLAP" in kernel.arg_names
+        if self.overlaps:
+            settings["OVERLAP"] = False
         self.constants = [settings[name] for name in kernel.arg_names if name in settings]
         self.compiled: dict[tuple, Any] = {}
 
@@ -47,8 +53,19 @@ class Launch:
         devices = {str(tensor.device) for tensor in tensors if tensor is not None}
         if len(devices) > 1:
             raise RuntimeError(f"Expected tensors on one device, but found {sorted(devices)}.")
+        settings = self.settings
+        if self.overlaps and is_hopper(device):
+            settings = {**settings, "OVERLAP": True, "launch_pdl": True}
         with torch.cuda.device(device):
-            self.compiled[key] = self.kernel[(programs,)](*tensors, *scalars, **self.settings)
+            self.compiled[key] = self.kernel[(programs,)](*tensors, *scalars, **settings)
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    """On Hopper a kernel starts while the one before it runs: call this before any load."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 def cdiv(a: int, b: int) -> int:

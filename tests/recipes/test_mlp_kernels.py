@@ -1,6 +1,6 @@
 import pytest
 import torch
-from accuracy import DEVICE, DTYPES, assert_matches, random
+from accuracy import DEVICE, DTYPES, assert_matches, linear, random
 from kernelgen.recipes.mlp import activate, project, reference
 from kernelgen.recipes.norm.reference import norm
 from kernelgen.recipes.norm_mlp import norm_project

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, processor_count
+from ..launch import Launch, processor_count, take_turn
 from ..norm.kernel import new_parts, totals
 
 
@@ -78,7 +78,9 @@ def heads_forward(
     ROTARY: tl.constexpr,
     WHOLE: tl.constexpr,
     OFFSET: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     token = (tl.program_id(0) // 2).to(tl.int64)
     x_ptr = qkv_ptr + token * ((Q + K + V) * SIZE)
     cos_ptr += token % angle_rows * ROTARY

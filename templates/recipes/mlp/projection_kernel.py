@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..launch import Launch, cdiv
+from ..launch import Launch, cdiv, take_turn
 from . import activation_kernel, tuning
 from .activation_kernel import value_and_slope
 
@@ -40,6 +39,24 @@ def finish(
 
 
 @triton.jit
+def prefetch(
+    weight_ptr: tl.tensor,
+    first: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """Draws the start of these rows into L2 while the previous kernel runs. It is only a hint."""
+    n = tl.minimum(first + tl.arange(0, BLOCK_N), N - 1)[:, None].to(tl.int64)
+    lines = weight_ptr + n * K + tl.minimum(tl.arange(0, COLS // 64) * 64, K - 1)[None, :]
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    for half in tl.static_range(1 + GATED):
+        tl.inline_asm_elementwise(code, "=r,l", [lines + half * N * K], tl.int32, False, 1)
+
+
+@triton.jit
 def project_row(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -54,12 +71,13 @@ def project_row(
     OFFSET: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """With `scale_ptr`, `x` goes through RMSNorm first: its divisor is applied to the sums."""
-    if OVERLAP:  # the next launch may get ready now, and this one waits for the last one's stores
-        gdc_launch_dependents()
-        gdc_wait()
+    if OVERLAP and PREFETCH:
+        prefetch(weight_ptr, tl.program_id(0) * BLOCK_N, N, K, GATED, BLOCK_N, PREFETCH)
+    take_turn(OVERLAP)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     weight_rows = weight_ptr + n[:, None].to(tl.int64) * K
     y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -100,12 +118,13 @@ def project_tile(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    if OVERLAP:
-        gdc_launch_dependents()
-        gdc_wait()
     across = (N + BLOCK_N - 1) // BLOCK_N
+    if OVERLAP and PREFETCH:
+        prefetch(weight_ptr, tl.program_id(0) % across * BLOCK_N, N, K, GATED, BLOCK_N, PREFETCH)
+    take_turn(OVERLAP)
     m = (tl.program_id(0) // across).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n = (tl.program_id(0) % across) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     weight_rows = weight_ptr + n.to(tl.int64) * K

@@ -14,9 +14,9 @@ def band(rows: int) -> str:
 
 def row_settings(n: int, k: int, gated: bool, device: int) -> dict[str, Any]:
     if INTERPRETED:  # which pays by the program
-        return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16, "OVERLAP": False}
+        return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16, "PREFETCH": 0}
     cols = min(1024, triton.next_power_of_2(k))
-    return {"BLOCK_N": 4, "BLOCK_K": cols, "num_warps": 4, **_overlap(device)}
+    return {"BLOCK_N": 4, "BLOCK_K": cols, "num_warps": 4, "PREFETCH": 0}
 
 
 def tile_settings(band: str, n: int, k: int, gated: bool, device: int) -> Optional[dict[str, Any]]:
@@ -32,9 +32,4 @@ def tile_settings(band: str, n: int, k: int, gated: bool, device: int) -> Option
 
 def _tile(m: int, n: int, k: int, *, warps: int, stages: int, device: int) -> dict[str, Any]:
     blocks = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}
-    return {**blocks, "num_warps": warps, "num_stages": stages, **_overlap(device)}
-
-
-def _overlap(device: int) -> dict[str, bool]:
-    """Hopper can start a kernel while the one before it drains."""
-    return {"OVERLAP": True, "launch_pdl": True} if is_hopper(device) else {"OVERLAP": False}
+    return {**blocks, "num_warps": warps, "num_stages": stages, "PREFETCH": 0}

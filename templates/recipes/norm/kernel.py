@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, cdiv, processor_count
+from ..launch import Launch, cdiv, processor_count, take_turn
 from .reference import result_dtype
 
 
@@ -40,7 +40,9 @@ def norm_forward(
     CAST_FIRST: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     col = tl.arange(0, BLOCK_COLS)[None, :]
     mask = (row < rows) & (col < WIDTH)
@@ -74,7 +76,9 @@ def norm_backward(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     program = tl.program_id(0)
     col = tl.arange(0, BLOCK_COLS)[None, :]
     if weight_ptr is not None:
@@ -114,8 +118,10 @@ def sum_parts(
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Adds the programs' shares in a fixed order; atomics would differ from run to run."""
+    take_turn(OVERLAP)
     col = tl.program_id(0) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
     for first in range(0, count, BLOCK_ROWS):
