@@ -10,7 +10,7 @@ constexpr int kRowPairs = 2;  // that one thread works on
 constexpr int kDepth = 2;     // packs of each weight row that a thread has in flight
 constexpr int kTileTokens = 16;
 constexpr int kTileWarps = 16;
-constexpr int kPrefetchPacks = 512;  // of each weight row
+[[maybe_unused]] constexpr int kPrefetchPacks = 512;  // of each weight row, from Hopper on
 
 struct Projection {
   Buffer x, weight, bias, scale, y;
