@@ -46,3 +46,11 @@ def test_push_refuses(fault, planted, tmp_path):
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault.where], ids=lambda f: f.name)
 def test_the_anchors_of_other_machines_still_hold(planted):
     assert kernelgen.build(planted).variants
+
+
+def test_dropout_that_is_left_out_fails_train(tmp_path):
+    project = kernelgen.fuse(["ln_2", "mlp"], model="gpt2", out=tmp_path / "right").root
+    assert kernelgen.check(project, only=["train"]).checks[0].status == "passed"
+    wrong = edited(project, tmp_path / "wrong", [("layers.py", "self.training", "False")])
+    report = kernelgen.check(wrong, only=["logits", "train"])
+    assert [check.status for check in report.checks] == ["passed", "failed"]

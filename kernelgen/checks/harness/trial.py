@@ -174,11 +174,11 @@ def by_size(subject: "Subject", *kinds: Case) -> list[tuple[Pair, Case]]:
     small = (ONE, FEW, SOME, MANY) if subject.capped or not subject.gpu else _ON_GPU
     true = (ONE, SOME) if subject.capped else small
     return [
-        (pair, replace(kind, size=size))
+        (pair, case if case.dtype != torch.float32 and not case.grad else _affordable(pair, case))
         for pairs, sizes in ((subject.pairs, small), (subject.true_pairs, true))
         for size in sizes
         for pair in pairs
-        for kind in kinds
+        for case in (replace(kind, size=size) for kind in kinds)
     ]
 
 
@@ -187,7 +187,13 @@ def main_paths(subject: "Subject") -> list[tuple[Pair, Case]]:
     half = torch.bfloat16 if subject.gpu else torch.float16
     cases = [Case(ONE), Case(FEW, half), Case(FEW, grad=True), Case(MANY, half)]
     pairs = subject.true_pairs if subject.gpu else []
-    return [(pair, case) for case in cases for pair in subject.pairs + pairs]
+    return [(pair, _affordable(pair, case)) for case in cases for pair in subject.pairs + pairs]
+
+
+def _affordable(pair: Pair, case: Case) -> Case:
+    """Attention takes the interpreter seconds for MANY rows, so it gets them in one case only."""
+    too_slow = pair.models.subject.capped and not pair.by_row and case.size == MANY
+    return replace(case, size=(3, 23)) if too_slow else case
 
 
 def in_16_bits(subject: "Subject", dtype: torch.dtype) -> str:
