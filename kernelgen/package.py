@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .builder import build
+from .builder import refresh
 from .card import Use, parse_use, read_uses
 from .errors import UsageError
 from .project import Project, StrPath, enclosing_project, find_project, read_text
@@ -34,7 +34,7 @@ def open_package(
         folder = download_package(str(target), version, trust_remote_code=trust_remote_code)
     elif enclosing_project(folder) or not any(folder.glob("build/*/metadata.json")):
         project = find_project(folder)
-        folder = build(project.root).root
+        folder = refresh(project).root
 
     cards = [project.card] if project else [folder / "CARD.md", folder / "README.md"]
     card = next((read_text(path) for path in cards if path.is_file()), "")

@@ -63,7 +63,8 @@ def _quiet_loader() -> Iterator[None]:
 
 def _versions() -> dict[str, str]:
     names = ("torch", "triton", "transformers", "liger_kernel")
-    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+    # The first on the path is the one that is imported.
+    return {n: d.version for n in names for d in list(metadata.distributions(name=n))[:1]}
 
 
 class _Runner:

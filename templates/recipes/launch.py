@@ -53,9 +53,9 @@ class Launch:
         devices = {str(tensor.device) for tensor in tensors if tensor is not None}
         if len(devices) > 1:
             raise RuntimeError(f"Expected tensors on one device, but found {sorted(devices)}.")
-        settings = self.settings
+        settings = {"enable_fp_fusion": True, **self.settings}
         if self.overlaps and is_hopper(device):
-            settings = {**settings, "OVERLAP": True, "launch_pdl": True}
+            settings.update(OVERLAP=True, launch_pdl=True)
         with torch.cuda.device(device):
             self.compiled[key] = self.kernel[(programs,)](*tensors, *scalars, **settings)
 

@@ -33,6 +33,24 @@ def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
     return True
 
 
+def is_decoding(x: Tensor, row: Optional[Tensor]) -> bool:
+    """Eager inference on a GPU, with a plain `row` as wide as `x`: no other test is needed.
+
+    One token takes less time on the GPU than all the tests take on the host.
+    """
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and type(x) is Tensor
+        and type(row) is nn.Parameter
+        and x.is_cuda
+        and backend.AVAILABLE
+        and x.dtype is row.dtype
+        and x.dtype in _DTYPES
+        and row.shape == (x.shape[-1],)
+        and row.is_contiguous()
+    )
+
+
 @torch.compiler.assume_constant_result  # warns while tracing, so the graph stays whole
 def fall_back(reason: str) -> bool:
     if reason not in _warned:

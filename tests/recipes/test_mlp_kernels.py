@@ -1,7 +1,7 @@
 import pytest
 import torch
 from accuracy import DEVICE, DTYPES, assert_matches, linear, random
-from kernelgen.recipes.mlp import activate, project, reference
+from kernelgen.recipes.mlp import activate, project, reference, tuning
 from kernelgen.recipes.norm.reference import norm
 from kernelgen.recipes.norm_mlp import norm_project
 
@@ -31,7 +31,12 @@ def test_plain_activations_and_separate_halves(shape, separate_up):
 @pytest.mark.parametrize("rows", [0, 1, 5, 17, 515])
 @pytest.mark.parametrize(
     ("kind", "gated", "biased", "k"),
-    [("silu", True, False, 576), ("gelu", True, True, 48), (None, False, True, 7)],
+    [
+        ("silu", True, False, 576),
+        ("gelu", True, True, 48),
+        (None, False, True, 7),
+        ("relu", False, False, 560),
+    ],
 )
 def test_projection_on_every_path(kind, gated, biased, k, rows, dtype):
     assert_matches(
@@ -40,6 +45,22 @@ def test_projection_on_every_path(kind, gated, biased, k, rows, dtype):
         random(1, rows, k, dtype=dtype),
         random(2 * 72, k, dtype=dtype) / k**0.5,
         random(2 * 72, dtype=dtype) if biased else None,
+        grad=False,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_gated_projection_that_fills_the_card(dtype):
+    rows, n, k = (4090, 3064, 200) if DEVICE == "cuda" else (1100, 120, 72)
+    device = random(1).get_device()
+    if not tuning.fills_the_card(rows, n, k, device):
+        pytest.skip("this card leaves it to cuBLAS")
+    assert_matches(
+        lambda x, w, b: project(x, linear(w, b), "silu", gated=True),
+        lambda x, w, b: reference.project(x, w, b, "silu", True),
+        random(2, rows // 2, k, dtype=dtype),
+        random(2 * n, k, dtype=dtype) / k**0.5,
+        random(2 * n, dtype=dtype),
         grad=False,
     )
 

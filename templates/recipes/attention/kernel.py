@@ -224,7 +224,7 @@ def backward(
     batch, tokens, _, size = grads[0].shape
     heads = tuple(grad.shape[2] for grad in grads)
     dqkv = grads[0].new_empty((batch, tokens, sum(heads) * size))
-    programs = min(batch * tokens, 8 * processor_count(cos.get_device()))
+    programs = min(batch * tokens, 4 * processor_count(cos.get_device()))
     parts = [new_parts(programs, weight) for weight in (q_weight, k_weight)]
     whole = _norms_whole(q_weight, k_weight, heads, size)
     launch = _launch(heads_backward, heads, size, cos.shape[2], whole, offset)
@@ -250,7 +250,8 @@ def _launch(
     kernel: Any, heads: tuple[int, ...], size: int, rotary: int, whole: bool, offset: float
 ) -> Launch:
     q, k, v = heads
-    warps = min(16, max(1, triton.next_power_of_2(q) * triton.next_power_of_2(size) // 512))
+    elements = triton.next_power_of_2(q) * triton.next_power_of_2(size)
+    warps = min(16, max(1, elements // (1024 if kernel is heads_forward else 256)))
     return Launch(
         kernel,
         Q=q,

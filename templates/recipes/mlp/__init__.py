@@ -37,6 +37,7 @@ def direct_tensors(x: Tensor, layer: nn.Module) -> Optional[tuple[Tensor, Option
         and x.dtype == weight.dtype
         and x.shape[-1] == weight.shape[1]
         and weight.is_contiguous()
+        and (bias is None or bias.is_contiguous())
         and use_kernel(x, bias)
         and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
     )

@@ -12,20 +12,27 @@ from ..launch import Launch, cdiv
 
 
 @triton.jit
+def logistic(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sigmoid and its derivative, with no overflow and no `1 - sigmoid` to cancel."""
+    small = tl.exp(-tl.abs(u))
+    large = 1 / (1 + small)
+    return tl.where(u >= 0, large, small * large), small * large * large
+
+
+@triton.jit
 def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Every activation here is `x * share(x)`. The compiler drops the slope where it is unused."""
     if ACTIVATION == "silu":
-        share = tl.sigmoid(x)
-        growth = share * (1 - share)
+        share, growth = logistic(x)
     elif ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         growth = 0.3989422804014327 * tl.exp(-0.5 * x * x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
-        growth = share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+        share, growth = logistic(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        growth *= 1.5957691216057308 * (1 + 0.134145 * x * x)
     elif ACTIVATION == "quick_gelu":
-        share = tl.sigmoid(1.702 * x)
-        growth = 1.702 * share * (1 - share)
+        share, growth = logistic(1.702 * x)
+        growth *= 1.702
     elif ACTIVATION == "relu":
         share = (x > 0).to(tl.float32)
         growth = tl.zeros_like(x)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import backend
-from ..runtime import contiguous, fall_back, needs_grad, opaque, use_kernel
+from ..runtime import contiguous, fall_back, is_decoding, needs_grad, opaque, use_kernel
 from . import reference
 
 if backend.AVAILABLE:
@@ -32,6 +32,8 @@ def norm(
     dtype before the weight is applied, as Llama does.
     """
     x = x.contiguous()
+    if bias is None and is_decoding(x, weight) and x.shape[-1] <= MAX_WIDTH:
+        return kernel.forward(x, weight, None, eps, centered, offset, cast_first)
     if not (use_kernel(x, weight, bias) and fits(x, weight, bias)):
         return reference.norm(x, weight, bias, eps, centered, offset, cast_first)
     run = _Norm.apply if needs_grad(x, weight, bias) else _norm_forward

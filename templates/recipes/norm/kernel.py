@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, cdiv, processor_count, take_turn
+from ..launch import Launch, cdiv, is_hopper, processor_count, take_turn
 from .reference import result_dtype
 
 
@@ -160,7 +160,7 @@ def backward(
     """The gradients of `x`, and of whichever of `weight` and `bias` there are."""
     width = x.shape[-1]
     rows = x.numel() // width
-    launch, per_processor = _backward_launch(width, centered, offset)
+    launch, per_processor = _backward_launch(width, centered, offset, is_hopper(x.get_device()))
     tiles = cdiv(rows, launch.settings["BLOCK_ROWS"])
     programs = min(tiles, per_processor * processor_count(x.get_device()))
     dx = torch.empty_like(x)
@@ -187,28 +187,34 @@ def totals(parts: list[Optional[Tensor]], parameters: tuple[Optional[Tensor], ..
     return grads
 
 
-def _tile(width: int, elements: int, per_warp: int) -> dict[str, int]:
-    """Whole rows, about `elements` to a program and `per_warp` to a warp."""
+def _tile(width: int, elements: int) -> dict[str, int]:
+    """Whole rows, about `elements` to a program."""
     cols = triton.next_power_of_2(width)
-    rows = max(1, elements // cols)
-    warps = min(16, rows * cols // per_warp)
-    return {"WIDTH": width, "BLOCK_ROWS": rows, "BLOCK_COLS": cols, "num_warps": warps}
+    return {"WIDTH": width, "BLOCK_ROWS": max(1, elements // cols), "BLOCK_COLS": cols}
 
 
 @functools.cache
 def _forward_launch(width: int, centered: bool, offset: float, cast_first: bool) -> Launch:
-    tile = _tile(width, elements=2048, per_warp=512)
-    return Launch(norm_forward, CENTERED=centered, OFFSET=offset, CAST_FIRST=cast_first, **tile)
+    variant = {"CENTERED": centered, "OFFSET": offset, "CAST_FIRST": cast_first}
+    warps = 4 if width <= 3072 else 8 if width <= 8192 else 16
+    return Launch(norm_forward, **variant, **_tile(width, 2048), num_warps=warps)
 
 
 @functools.cache
-def _backward_launch(width: int, centered: bool, offset: float) -> tuple[Launch, int]:
-    tile = _tile(width, elements=2048, per_warp=512)
-    launch = Launch(norm_backward, CENTERED=centered, OFFSET=offset, STAGES=1, **tile)
-    return launch, max(1, 16 // tile["num_warps"])
+def _backward_launch(width: int, centered: bool, offset: float, hopper: bool) -> tuple[Launch, int]:
+    """The launch, and how many of its programs a processor gets."""
+    # Staging later rows in shared memory takes more of it than other cards have.
+    stages = 3 if hopper and width <= 8192 else 1
+    elements, warps, per_processor = 8192, 8, 1
+    if stages == 1 or 256 < width <= 2048:
+        elements, warps, per_processor = 2048, 4 if width <= 2048 else 16, 3
+    variant = {"CENTERED": centered, "OFFSET": offset, "STAGES": stages}
+    return Launch(
+        norm_backward, **variant, **_tile(width, elements), num_warps=warps
+    ), per_processor
 
 
 @functools.cache
 def _sum_launch(width: int) -> Launch:
-    cols = 8 if width <= 256 else 32
-    return Launch(sum_parts, WIDTH=width, BLOCK_ROWS=8192 // cols, BLOCK_COLS=cols, num_warps=8)
+    cols = 8 if width <= 2048 else 32
+    return Launch(sum_parts, WIDTH=width, BLOCK_ROWS=4096 // cols, BLOCK_COLS=cols, num_warps=8)

@@ -19,8 +19,9 @@ struct Activated {
 
 // `x * sigmoid(u)`, where `du` is the derivative of u.
 DEVICE float2 sigmoid_gate(float x, float u, float du) {
-  const float share = __fdividef(1.0f, 1.0f + __expf(-u));
-  return {x * share, share + x * du * share * (1.0f - share)};
+  const float small = __expf(-fabsf(u)), large = __fdividef(1.0f, 1.0f + small);
+  const float share = u >= 0 ? large : small * large;
+  return {x * share, share + x * du * (small * large * large)};  // `1 - share` would cancel
 }
 
 template <int N>

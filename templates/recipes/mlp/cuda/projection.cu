@@ -11,6 +11,7 @@ constexpr int kDepth = 2;     // packs of each weight row that a thread has in f
 constexpr int kTileTokens = 16;
 constexpr int kTileWarps = 16;
 [[maybe_unused]] constexpr int kPrefetchPacks = 512;  // of each weight row, from Hopper on
+[[maybe_unused]] constexpr int kMostPrefetched = 1 << 21;  // packs: a larger weight only loses by it
 
 struct Projection {
   Buffer x, weight, bias, scale, y;
@@ -29,6 +30,7 @@ DEVICE int64_t weight_row(const Projection& args, int pair, int side) {
 // Starts a weight row on its way to L2. That changes no value, so it needn't wait for the inputs.
 DEVICE void prefetch(const Projection& args, int64_t row, int packs) {
 #if __CUDA_ARCH__ >= 900
+  if (int64_t{args.weight_rows} * packs > kMostPrefetched) return;
   const uint4* first = static_cast<const uint4*>(args.weight.data) + row * packs;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(first)),
                "r"(16 * min(packs, kPrefetchPacks)));

@@ -4,7 +4,8 @@
 
 constexpr int kThreads = 128;
 constexpr int kMostThreads = 1024;
-constexpr int kNarrowPacks = 64;  // up to here a thread holds two packs, and beyond it four
+constexpr int kNarrowPacks = 64;  // up to here a thread holds two packs
+constexpr int kWidePacks = 512;   // up to here four, and beyond it eight
 
 struct NormForward {
   Norm norm;
@@ -18,7 +19,8 @@ __global__ void __launch_bounds__(kMostThreads) norm_forward(NormForward args) {
   const int64_t row = block_row(), first = row * (norm.width / Format::kSize);
   const int packs = row < norm.rows ? norm.width / Format::kSize : 0;
   wait_for_inputs();
-  const Row<Format, kHeld> x(norm.x, first, packs), weight(norm.weight, 0, packs);
+  const Row<Format, kHeld> x(norm.x, first, packs);
+  const Row<Format, kHeld <= 4 ? kHeld : 0> weight(norm.weight, 0, packs);  // while there is room
 
   const float center = row_center(norm, x, packs);
   Floats<1> squares{};
@@ -65,7 +67,8 @@ Tensor cuda_norm_forward(const Tensor& x, const OptionalTensor& weight, const Op
     };
     if constexpr (Format::kPacked) {
       if (packs <= kNarrowPacks) return launch(norm_forward<Format, 2>, 2);
-      if (packs <= 4 * kMostThreads) return launch(norm_forward<Format, 4>, 4);
+      if (packs <= kWidePacks) return launch(norm_forward<Format, 4>, 4);
+      if (packs <= 8 * kMostThreads) return launch(norm_forward<Format, 8>, 8);
     }
     launch(norm_forward<Format, 0>, 4);
   });
