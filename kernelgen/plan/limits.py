@@ -10,24 +10,21 @@ RECORDERS_CHANGE = (
     "`output_attentions` can come back empty for other models of the same class in the process."
 )
 NO_PICKLE = "A fused model can't be pickled; `save_pretrained` writes the stock checkpoint."
-LAYERS_MAY_SPLIT = (
-    "With the stock `KernelConfig`, an automatic `device_map` may split a fused layer across "
-    "devices, because `_no_split_modules` doesn't name its class."
-)
 MERGED_NAMES = (
-    "{parts} are merged into `{merged}`: PEFT skips LoRA targets with the old names, and an "
-    "adapter trained on the stock model loads without them. Target `{merged}` or `all-linear`. "
-    "The model's tensor parallel plan doesn't name it."
+    "{parts} are merged into `{merged}`. PEFT silently skips LoRA targets with the old names: "
+    "target `{merged}` or `all-linear`. Load an adapter that was trained on the stock model with "
+    "`kernelgen.from_pretrained(..., adapter=...)`, since PEFT drops its parts for those layers."
 )
 NOT_IN_TRAINING = (
     "`{layer}` is stateless, so with the stock `KernelConfig` it runs in `eval()` only: "
     "`train()` goes back to the model's own code. `kernelgen.from_pretrained` runs it in both."
 )
 MOVED = (
-    "Projections have new paths, so a PEFT adapter trained on the stock model doesn't find them, "
-    "and the model's tensor parallel plan leaves them unsharded."
+    "Fused weights have new paths. PEFT doesn't find them for an adapter from the stock model, "
+    "which `kernelgen.from_pretrained(..., adapter=...)` loads whole. `Trainer` spares any path "
+    "with a norm's name from weight decay: to set that, override `get_decay_parameter_names`."
 )
-FUSION = (PATCHES_STAY, RECORDERS_CHANGE, LAYERS_MAY_SPLIT, NO_PICKLE, MOVED)
+FUSION = (PATCHES_STAY, RECORDERS_CHANGE, NO_PICKLE, MOVED)
 
 
 def merged_names(parts: tuple[str, ...], merged: str) -> str:
