@@ -4,8 +4,9 @@ import logging
 import re
 from typing import Any
 
+from .adapters import apply_adapter, read_adapter
 from .errors import KernelgenError, Refused, UsageError
-from .model import ModelSource, build_twin, dump_config, resolve_model
+from .model import ModelSource, build_skeleton, build_twin, dump_config, resolve_model
 from .package import Package, open_package
 from .patching import load_with_kernels
 from .project import StrPath, read_text
@@ -19,11 +20,13 @@ def from_pretrained(
     kernel: StrPath | None = None,
     *,
     kernel_version: int | None = None,
+    adapter: StrPath | None = None,
     **kwargs: Any,
 ) -> Any:
     """Load `model` with the kernels of a project, a folder of builds or a Hub repo.
 
     The kernels run in `eval()` and `train()`, and no global state of Transformers is changed.
+    With a PEFT `adapter`, trained with these kernels or without, the result is a `PeftModel`.
     Other arguments go to Transformers' `from_pretrained`; a repo needs `trust_remote_code=True`.
     """
     trusted = bool(kwargs.get("trust_remote_code"))
@@ -32,17 +35,27 @@ def from_pretrained(
         raise UsageError(f"{model} has no weights.", "Name a Hub id, or a checkpoint's folder.")
     package = open_package(kernel, version=kernel_version, trust_remote_code=trusted)
     _refuse_another_models_package(package, source)
+    trained = None if adapter is None else read_adapter(adapter, token=kwargs.get("token"))
 
     wants_info = kwargs.pop("output_loading_info", False)
     loaded, info = load_with_kernels(
         source.model_class, source.checkpoint, package, output_loading_info=True, **kwargs
     )
+    if info["unexpected_keys"] and hasattr(loaded, "peft_config"):
+        raise Refused(
+            f"{source.name} holds an adapter, and Transformers dropped its "
+            f"{min(info['unexpected_keys'])}.",
+            "Name the base model, and pass this one as `adapter=`.",
+        )
     if info["missing_keys"] and info["unexpected_keys"]:
         raise KernelgenError(
             f"With these kernels, {min(info['missing_keys'])} is left unloaded and the "
             f"checkpoint's {min(info['unexpected_keys'])} unused.",
             f"Find out why: kernelgen check --model {source.name}",
         )
+    if trained:
+        stock = build_skeleton(source).model
+        loaded = apply_adapter(loaded, stock, trained, offload_folder=kwargs.get("offload_folder"))
     return (loaded, info) if wants_info else loaded
 
 
