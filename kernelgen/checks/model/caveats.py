@@ -33,7 +33,7 @@ def run(subject: Subject) -> str:
         ],
         "a line is missing from the card's limits.",
     )
-    return f"The card states all {len(found)} limits that stock Transformers sets."
+    return f"The card states each limit that stock Transformers sets here ({len(found)})."
 
 
 def _left_in_the_process(subject: Subject) -> Iterator[Caveat]:
