@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .environment import doctor
     from .hub.push import push
     from .load import from_pretrained
+    from .pipeline import optimize
     from .scaffold import fuse, new
+    from .survey import scan
 
 # Imported on first use, so that `--help` and an unchanged build never pay for torch.
 _HOMES = {
@@ -23,7 +25,9 @@ _HOMES = {
     "from_pretrained": "load",
     "fuse": "scaffold",
     "new": "scaffold",
+    "optimize": "pipeline",
     "push": "hub.push",
+    "scan": "survey",
 }
 
 __all__ = [
@@ -36,7 +40,9 @@ __all__ = [
     "from_pretrained",
     "fuse",
     "new",
+    "optimize",
     "push",
+    "scan",
 ]
 
 

@@ -1,7 +1,7 @@
 """Every private name of Transformers that kernelgen needs. A test fails when one moves."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,3 +90,20 @@ def _subclasses(cls: type) -> Iterator[Any]:
 def kernel_functions(module: Any) -> dict[str, Any]:
     """The functions that `module` lets kernels replace, by registered name."""
     return getattr(module, "_kernel_funcs", {})
+
+
+def count_operations(action: Callable[[], object]) -> int:
+    """The tensor operations of `action` that move data, each of which is a launch on a GPU."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    names = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if not op.is_view:
+                names.append(op.__name__)
+            return op(*args, **(kwargs or {}))
+
+    with Counter():
+        action()
+    return sum(not name.startswith(("empty", "_unsafe_view")) for name in names)

@@ -2,7 +2,7 @@
 
 import typer
 
-from . import bench, build, check, doctor, fuse, new, push
+from . import bench, build, check, doctor, fuse, new, optimize, push, scan
 from .shell import Commands
 
 # The locals of a traceback can hold the Hub token.
@@ -18,6 +18,8 @@ def main(
     """Write, check and publish fast kernels that stock Transformers loads."""
 
 
+app.command()(optimize.optimize)
+app.command()(scan.scan)
 app.command()(new.new)
 app.command()(fuse.fuse)
 app.command()(build.build)

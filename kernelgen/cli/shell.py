@@ -25,6 +25,10 @@ Model = Annotated[
     str | None,
     typer.Option(metavar="M", help="A Hub id or URL, a local folder, or a model type."),
 ]
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A Hub id or URL, a local folder, or a model type."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that a model or a repo brings.")

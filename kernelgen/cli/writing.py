@@ -1,6 +1,5 @@
 """The options and the output that the commands which write a project share."""
 
-import os.path
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,8 +35,12 @@ Template = Annotated[
 ]
 
 
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def show_written(written: "Written") -> None:
-    folder = os.path.relpath(written.root)
+    folder = short_path(written.root)
     layers = ", ".join(written.layers)
     if written.dry_run:
         typer.echo(f"Would write {layers} to {folder}:")

@@ -9,7 +9,11 @@ RECORDERS_CHANGE = (
     "After a load through the stock `KernelConfig`, `output_hidden_states` and "
     "`output_attentions` can come back empty for other models of the same class in the process."
 )
-NO_PICKLE = "A fused model can't be pickled; `save_pretrained` writes the stock checkpoint."
+NO_PICKLE = "A fused model can't be pickled: use `save_pretrained`."
+NO_QUANTISED_SAVE = (
+    "A model that is quantised as it loads runs with these kernels, but doesn't save as a stock "
+    "checkpoint. To save one, load it without them."
+)
 MERGED_NAMES = (
     "{parts} are merged into `{merged}`. PEFT silently skips LoRA targets with the old names: "
     "target `{merged}` or `all-linear`. Load an adapter that was trained on the stock model with "
@@ -24,7 +28,7 @@ MOVED = (
     "which `kernelgen.from_pretrained(..., adapter=...)` loads whole. `Trainer` spares any path "
     "with a norm's name from weight decay: to set that, override `get_decay_parameter_names`."
 )
-FUSION = (PATCHES_STAY, RECORDERS_CHANGE, NO_PICKLE, MOVED)
+FUSION = (PATCHES_STAY, RECORDERS_CHANGE, NO_PICKLE, NO_QUANTISED_SAVE, MOVED)
 
 
 def merged_names(parts: tuple[str, ...], merged: str) -> str:

@@ -83,10 +83,7 @@ def agreed(findings: list[T], what: str) -> T:
 def choose_class(
     facts: Facts, replaces: str | None, match: Callable[[type], T], what: str, hint: str
 ) -> tuple[type, T]:
-    """The class that the user named, or else the model's main one that `match` accepts.
-
-    `hint`, a word in the names of likely classes, only picks the failure to report.
-    """
+    """The class that the user named, or else the model's main one that `match` accepts."""
     classes = [facts.find_class(replaces)] if replaces else list(facts.paths_by_class)
     reasons = {}
     for cls in classes:

@@ -42,6 +42,11 @@ class SplitRows(Chunk):
     ) -> dict:
         ((merged,),) = input_dict.values()
         model, name = kwargs["model"], kwargs["full_layer_name"]
+        if merged.element_size() == 1:
+            raise ValueError(
+                f"{name} is quantised, so it can't be split into the stock weights. "
+                "To save a quantised model, load it without this kernel."
+            )
         sizes = _row_counts(model, name, self.sizes, len(merged), len(target_patterns))
         return dict(zip(target_patterns, merged.detach().split(sizes)))
 

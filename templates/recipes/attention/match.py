@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import permutations, product
 from typing import Any, Callable, Optional
@@ -40,7 +41,7 @@ class Head:
     whole: bool  # the norms span all heads
 
 
-def cut(cls: type, children: set[str]) -> Cut:
+def cut(cls: type, children: Collection[str]) -> Cut:
     forward = code.forward_of(cls)
     found = [(i, names) for i, s in enumerate(forward.body) if (names := _rotation(s))]
     if len(found) != 1:
@@ -84,7 +85,7 @@ def match_head(parts: Cut, call: Call) -> Head:
     name, x = next(iter(given.arguments.items()))
     given.arguments[name] = x = torch.cat([x[:1], 100 * x[1:]])  # large rows show a clamp
     with seeded():
-        *wanted, cos, sin = _head_function(parts, module)(module, *given.args, **given.kwargs)
+        *wanted, cos, sin = head_function(parts, module)(module, *given.args, **given.kwargs)
         if (
             any(t.ndim != 4 for t in wanted)
             or cos.ndim != 3
@@ -127,7 +128,7 @@ def _norm(modules: list[nn.Module]) -> Optional[Norm]:
     return first
 
 
-def _head_function(parts: Cut, module: nn.Module) -> Callable[..., Any]:
+def head_function(parts: Cut, module: nn.Module) -> Callable[..., Any]:
     """The stock forward as far as the cut, returning q, k, v and the angles."""
     function = copy.copy(parts.forward)
     returned = code.statement(f"return {', '.join(parts.results + parts.angles)}")

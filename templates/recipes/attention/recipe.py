@@ -13,10 +13,11 @@ from kernelgen.plan import limits, rules
 from kernelgen.plan import stock_code as code
 from kernelgen.plan.catalog import Recipe
 from kernelgen.plan.facts import Facts
+from kernelgen.plan.launches import in_bfloat16, launches
 from kernelgen.plan.probing import NoMatch, agreed, choose_class
 from kernelgen.plan.spec import KernelSpec, Request, ops
 
-from .match import Cut, Head, cut, match_head
+from .match import Cut, Head, cut, head_function, match_head
 
 MERGED = "qkv_proj"
 
@@ -28,7 +29,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             f"To leave them as they are: {facts.command('new', 'rope')}",
         )
     cls, (parts, head, init) = choose_class(
-        facts, request.replaces, lambda cls: _match(facts, cls), "attention", hint="attention"
+        facts, request.replaces, lambda cls: _match(facts, cls), "attention", recipe.hint
     )
     layer = request.name or "FusedAttention"
     stock = facts.modules[facts.paths_by_class[cls][0]]
@@ -36,7 +37,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     local = rules.merged(stock, head.projections, MERGED, sizes="qkv_sizes") if merges else []
     projection = MERGED if merges else head.projections[0]
     forward = _forward(parts, head, projection, stock)
-    merged = [limits.merged_names(head.projections, MERGED)] if merges else []
+    merged = [limits.NO_QUANTISED_SAVE, limits.merged_names(head.projections, MERGED)] if merges else []
     yield KernelSpec(
         recipe,
         Use(facts.key_for(cls), layer),
@@ -59,7 +60,7 @@ def _match(facts: Facts, cls: Any) -> tuple[Cut, Head, code.Signature]:
     calls = facts.calls_of(cls)
     if not calls or not list(calls[0].module.children()):
         raise NoMatch("it doesn't run on the twin's inputs")
-    parts = cut(cls, {name for name, _ in calls[0].module.named_children()})
+    parts = cut(cls, dict(calls[0].module.named_children()))
     head = agreed([match_head(parts, call) for call in calls], "way to q, k and v")
     return parts, head, code.signature_of(cls.__init__)
 
@@ -87,3 +88,10 @@ def _forward(parts: Cut, head: Head, projection: str, stock: nn.Module) -> ast.F
 
     code.rewrite(forward, through_project)
     return forward
+
+
+def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
+    call = facts.calls_of(type(facts.modules[paths[0]]))[0]
+    module, args, kwargs = in_bfloat16((call.module, call.args, dict(call.kwargs)))
+    head = head_function(cut(type(module), dict(module.named_children())), module)
+    return len(paths) * (launches(head, module, *args, **kwargs) - 2)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +22,17 @@ from kernelgen.plan.probing import NoMatch
 from kernelgen.plan.spec import KernelSpec, Request, Rule
 
 # Modules that a package has or may gain, which an op of the same name would hide.
-_TAKEN = {"layers", "layout", "runtime", "backend", "launch", "conversion", "torch", "nn"}
+_TAKEN = {
+    "layers",
+    "layout",
+    "runtime",
+    "backend",
+    "launch",
+    "conversion",
+    "stock_names",
+    "torch",
+    "nn",
+}
 _TAKEN |= {"norm", "mlp", "norm_mlp", "attention", "rope", "kernel", "reference", "opaque"}
 
 
@@ -77,6 +88,8 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         limits=(*stated, *[limits.RECORDERS_CHANGE] * (not stateless), *merged),
         notes=(f"`{layer}` is the stock forward and a copy: it is no faster yet.",),
     )
+    if not (stateless or local):  # no Layout reaches a class that is looked up in a table
+        yield from plan(recipe, facts, replace(request, stateless=True))
 
 
 def _rules(stock: nn.Module, request: Request) -> list[Rule]:

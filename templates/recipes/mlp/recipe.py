@@ -10,6 +10,7 @@ from kernelgen.plan.catalog import Recipe
 from kernelgen.plan.chain import first_parameter
 from kernelgen.plan.conflicts import stateless_use
 from kernelgen.plan.facts import Facts
+from kernelgen.plan.launches import stock_launches
 from kernelgen.plan.probing import NoMatch, choose_class
 from kernelgen.plan.spec import KernelSpec, Request, ops
 from kernelgen.plan.stock_code import Signature, require_importable, signature_of
@@ -19,7 +20,7 @@ from .match import MERGED, Mlp, match_mlps, widths
 
 def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
     cls, (mlp, init) = choose_class(
-        facts, request.replaces, lambda cls: _match(facts, cls), "gated MLP", hint="mlp"
+        facts, request.replaces, lambda cls: _match(facts, cls), "gated MLP", recipe.hint
     )
     layer = request.name or "GatedMLP"
     stock = facts.modules[facts.paths_by_class[cls][0]]
@@ -49,7 +50,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             spec,
             rules=merges,
             context={**context, "first": (MERGED,)},
-            limits=(limits.PATCHES_STAY, limits.merged_names(mlp.first, MERGED)),
+            limits=(limits.PATCHES_STAY, limits.NO_QUANTISED_SAVE, limits.merged_names(mlp.first, MERGED)),
         )
     yield replace(spec, limits=(limits.PATCHES_STAY,))
 
@@ -60,3 +61,8 @@ def _match(facts: Facts, cls: Any) -> tuple[Mlp, Signature]:
         raise NoMatch("it has no gate, though it may still fuse with the norm before it")
     require_importable(cls)
     return mlp, signature_of(cls.__init__)
+
+
+def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
+    ours = 2 if len(spec.context["first"]) == 1 else 4
+    return stock_launches(facts, paths) - ours * len(paths)

@@ -15,6 +15,7 @@ from kernelgen.plan.catalog import Recipe
 from kernelgen.plan.chain import first_parameter
 from kernelgen.plan.conflicts import stateless_use
 from kernelgen.plan.facts import Facts, is_torch_class
+from kernelgen.plan.launches import stock_launches
 from kernelgen.plan.probing import NoMatch, agreed, choose_class
 from kernelgen.plan.spec import KernelSpec, Request, Rule, ops
 from kernelgen.plan.stock_code import signature_of
@@ -26,7 +27,7 @@ from .match import Norm, match_norms
 def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
     kind = "LayerNorm" if recipe.name == "layernorm" else "RMSNorm"
     cls, (norm, found) = choose_class(
-        facts, request.replaces, lambda cls: _match(facts, cls, kind), kind, hint="norm"
+        facts, request.replaces, lambda cls: _match(facts, cls, kind), kind, recipe.hint
     )
     layer = request.name or f"Custom{kind}"
     context = {
@@ -160,3 +161,7 @@ def _width(module: torch.nn.Module) -> Optional[int]:
 
 def _first(facts: Facts, cls: type) -> str:
     return facts.paths_by_class[cls][0]
+
+
+def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
+    return stock_launches(facts, paths) - len(paths)

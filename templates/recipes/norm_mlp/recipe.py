@@ -9,6 +9,7 @@ from kernelgen.plan import limits, rules
 from kernelgen.plan.catalog import Recipe
 from kernelgen.plan.chain import Chain, first_parameter
 from kernelgen.plan.facts import Facts
+from kernelgen.plan.launches import stock_launches
 from kernelgen.plan.probing import NoMatch, agreed
 from kernelgen.plan.spec import KernelSpec, Request, Rule, ops
 
@@ -74,3 +75,9 @@ def _match(facts: Facts, chain: Chain) -> tuple[Norm, Mlp]:
         return norms[0], match_mlps(facts, chain.classes[1])
     except NoMatch as reason:
         raise NoMatch(f"{chain.names[1]} is no MLP that it knows, as {reason.args[0]}") from None
+
+
+def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
+    ours = 2 if len(spec.context["first"]) == 1 else 4
+    ours += not spec.context["one_launch"]
+    return stock_launches(facts, paths) - ours * len(paths) // 2

@@ -12,6 +12,7 @@ from kernelgen.internals import kernel_functions
 from kernelgen.plan import limits
 from kernelgen.plan.catalog import Recipe
 from kernelgen.plan.facts import Facts
+from kernelgen.plan.launches import in_bfloat16, launches
 from kernelgen.plan.probing import close, seeded
 from kernelgen.plan.spec import KernelSpec, Request, ops
 
@@ -67,3 +68,9 @@ def _is_standard(function: Any) -> bool:
         except RuntimeError:  # it wants angles of another shape
             return False
     return all(close(y.transpose(1, 2), rotate(x, cos, sin)) for x, y in zip((q, k), found))
+
+
+def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
+    functions = [f for module in facts.modules.values() if (f := kernel_functions(module).get(KEY))]
+    heads, angles = in_bfloat16((torch.ones(1, 2, 1, 8), torch.ones(1, 1, 8)))
+    return len(functions) * (launches(functions[0], heads, heads, angles, angles) - 2)

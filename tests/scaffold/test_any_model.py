@@ -1,0 +1,68 @@
+"""Unlike models and unlike modules, each held to `check`'s model group."""
+
+import pytest
+
+import kernelgen
+from kernelgen.project import open_project
+
+FAST = ["weights", "kernel-ran", "logits", "decode", "train", "save"]
+
+
+def assert_passes(root):
+    report = kernelgen.check(root, only=FAST)
+    assert not report.with_status("failed")
+    assert {"logits", "save"} <= {result.name for result in report.with_status("passed")}
+
+
+@pytest.mark.parametrize(
+    ("model", "norm", "pair"),
+    [
+        ("gemma2", "rmsnorm", ["pre_feedforward_layernorm", "mlp"]),
+        ("phi3", "rmsnorm", ["post_attention_layernorm", "mlp"]),
+        ("glm4", "rmsnorm", ["post_attention_layernorm", "mlp"]),
+        ("gpt2", "layernorm", ["ln_2", "mlp"]),
+        ("olmo", "layernorm", ["post_attention_layernorm", "mlp"]),
+        ("nemotron", "layernorm", ["post_attention_layernorm", "mlp"]),
+        ("gpt_neox", "layernorm", None),
+        ("cohere", "layernorm", None),
+        ("qwen3_moe", "rmsnorm", None),
+        ("mamba", "rmsnorm", None),
+        ("gemma3", "rmsnorm", None),
+        ("bert", "layernorm", None),
+        ("vit", "layernorm", ["layernorm_after", "mlp"]),
+    ],
+)
+def test_the_norm_and_the_fusion(model, norm, pair, tmp_path):
+    kernelgen.new(norm, model=model, out=tmp_path)
+    if pair:
+        kernelgen.fuse(pair, out=tmp_path)
+        assert open_project(tmp_path).kernels[1].recipe == "norm-mlp"
+    assert_passes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"replaces": "Attention", "merge": ["q_proj,k_proj,v_proj=qkv"], "rename": ["o_proj=out"]},
+        {"replaces": "RMSNorm", "rename": ["weight=gain"], "model": "gemma"},
+        {"replaces": "RMSNorm", "stateless": True, "model": "gemma2"},
+        {"replaces": "SiLUActivation"},
+    ],
+)
+def test_a_module_with_no_recipe(options, tmp_path):
+    assert_passes(kernelgen.new("my-op", out=tmp_path, **options).root)
+
+
+def test_a_chain_of_three_is_composed_and_says_so(cli, tmp_path):
+    chain = ["pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"]
+    assert "no faster" in cli("fuse", *chain, "--model", "gemma2", "--out", ".").stderr
+    report = kernelgen.check(tmp_path, only=["logits", "train", "save"])
+    assert [result.status for result in report.checks] == ["passed"] * 3
+
+
+def test_a_package_for_another_model_is_refused_at_load(rmsnorm_project, tmp_path):
+    from kernelgen.model import build_twin, resolve_model
+
+    build_twin(resolve_model("gemma")).model.save_pretrained(tmp_path)
+    with pytest.raises(kernelgen.UsageError, match="don't fit"):
+        kernelgen.from_pretrained(tmp_path, rmsnorm_project)
