@@ -166,7 +166,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--table", type=Path)
     parser.add_argument("--jobs", type=int, default=2)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
 
     logging.disable(logging.WARNING)
     arguments.results.touch()

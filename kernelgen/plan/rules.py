@@ -17,7 +17,7 @@ def moved(module: nn.Module, old: str, new: str) -> list[Rule]:
 
 def merged(owner: nn.Module, parts: Sequence[str], name: str, sizes: str | None) -> list[Rule]:
     """Rules for linear children of `owner` that become one."""
-    keys = getattr(owner, parts[0]).state_dict()
+    keys = owner.get_submodule(parts[0]).state_dict()
     return [Rule(tuple(f"{p}.{key}" for p in parts), f"{name}.{key}", sizes) for key in keys]
 
 

@@ -30,6 +30,7 @@ def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
         if hasattr(model, "base_model_prefix"):
             _keep_whole(model, type(parent))
             _move_plan(model.config, moves_of(layout))
+            _register_rules(model, layout)
 
 
 def _under_construction() -> list[Any]:
@@ -40,6 +41,22 @@ def _under_construction() -> list[Any]:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back
     return modules
+
+
+def _register_rules(model: Any, layout: nn.Module) -> None:
+    """Rules are registered for the class's model type and looked up by the config's.
+
+    The two differ for models that borrow another's class, as InternLM3 does Llama's.
+    """
+    from transformers import conversion_mapping as registry
+
+    model_type = model.config.model_type
+    if model_type != model.config_class.model_type:
+        rules = registry.get_checkpoint_conversion_mapping(model_type) or []
+        known = [rule.source_patterns for rule in rules]
+        ours = getattr(layout, "conversion_mapping", ())
+        rules += [rule for rule in ours if rule.source_patterns not in known]
+        registry.register_checkpoint_conversion_mapping(model_type, rules, overwrite=True)
 
 
 def _keep_whole(model: Any, cls: type) -> None:

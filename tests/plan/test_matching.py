@@ -74,6 +74,10 @@ def test_dropout_is_found_as_a_module_and_as_a_function():
     assert match_mlps(*mlp_of("starcoder2")).outer_dropout == "residual_dropout"
 
 
+def test_a_step_with_no_kernel_is_kept_as_a_module():
+    assert match_mlps(*mlp_of("bitnet")).middle == "ffn_sub_norm"
+
+
 def test_an_unknown_activation_is_no_match():
     with pytest.raises(NoMatch):
         match_mlps(*mlp_of("llama", hidden_act="mish"))

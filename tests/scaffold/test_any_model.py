@@ -22,6 +22,8 @@ def assert_passes(root):
         ("glm4", "rmsnorm", ["post_attention_layernorm", "mlp"]),
         ("gpt2", "layernorm", ["ln_2", "mlp"]),
         ("olmo", "layernorm", ["post_attention_layernorm", "mlp"]),
+        ("bloom", "layernorm", ["post_attention_layernorm", "mlp"]),
+        ("internlm3", "rmsnorm", ["post_attention_layernorm", "mlp"]),
         ("nemotron", "layernorm", ["post_attention_layernorm", "mlp"]),
         ("gpt_neox", "layernorm", None),
         ("cohere", "layernorm", None),

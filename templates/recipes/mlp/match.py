@@ -1,12 +1,13 @@
 """Learning, by running it, which MLP a module computes."""
 
 import copy
+import inspect
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 from typing import Any, Optional
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
@@ -18,7 +19,6 @@ from kernelgen.plan.probing import (
     agreed,
     attribute_behind,
     close,
-    require_one_input,
     run,
     seeded,
 )
@@ -31,16 +31,24 @@ MERGED = "gate_up_proj"
 
 @dataclass(frozen=True)
 class Mlp:
+    """`down(middle(activation(first(x)))) + residual`. Layers are paths in the stock module."""
+
     first: tuple[str, ...]  # the layers that take the input: the gate then up, or one
     down: str
     gated: bool
-    activation: str
-    activation_attribute: Optional[str]  # where the module keeps it, if it does
-    bias: bool  # of the first layers
-    mergeable: bool
-    # The attributes that hold dropout rates: after the activation, and on the output.
+    activation: Optional[str]
+    middle: Optional[str]  # a step with no kernel, such as a learnt activation, to be called
+    residual: Optional[str]  # the name of a second input
+    bias: bool = False  # of the first layers
+    mergeable: bool = False
+    activation_attribute: Optional[str] = None  # where the module keeps it, if it does
+    # The attributes that hold dropout rates: before the last layer, and after it.
     inner_dropout: Optional[str] = None
     outer_dropout: Optional[str] = None
+
+    @property
+    def later(self) -> tuple[str, ...]:
+        return (self.middle, self.down) if self.middle else (self.down,)
 
     def after(self, keep_projections: bool) -> tuple[str, ...]:
         """The first layers in a Layout."""
@@ -51,95 +59,113 @@ class Mlp:
         return rules.merged(stock, self.first, MERGED, sizes=None) if merges else []
 
 
-def match_mlps(facts: Facts, cls: type) -> Mlp:
+def match_mlps(facts: Facts, cls: Any) -> Mlp:
     """What every instance of `cls` computes."""
-    require_one_input(cls)
+    counts = {len(call.args) + len(call.kwargs) for call in facts.calls_of(cls)}
+    if not counts:
+        raise NoMatch("it doesn't run on the twin's inputs")
+    if counts not in ({1}, {2}):
+        raise NoMatch("it takes more than an input and a residual")
+    residual = list(inspect.signature(cls.forward).parameters)[-1] if counts == {2} else None
     modules = [module for module in facts.twin.model.modules() if type(module) is cls]
-    if not modules:
-        raise NoMatch("the twin has none to run")
-    return agreed([_match(module) for module in modules], "formula")
+    return agreed([_match(module, residual) for module in modules], "formula")
 
 
 def widths(stock: nn.Module, mlp: Mlp) -> tuple[int, int]:
     """The MLP's outer and inner widths."""
-    return _inputs(getattr(stock, mlp.first[0])), _inputs(getattr(stock, mlp.down))
+    return _inputs(stock.get_submodule(mlp.first[0])), _inputs(stock.get_submodule(mlp.down))
 
 
-def _match(stock: nn.Module) -> Mlp:
-    names = [n for n, child in stock.named_children() if isinstance(child, (nn.Linear, Conv1D))]
-    owners = {key.rpartition(".")[0] for key in stock.state_dict()}
-    if len(names) not in (2, 3) or owners != set(names):
+def _match(stock: nn.Module, residual: Optional[str]) -> Mlp:
+    linear = [path for path, m in stock.named_modules() if isinstance(m, (nn.Linear, Conv1D))]
+    others = {key.rpartition(".")[0] for key in stock.state_dict()} - set(linear)
+    if len(linear) not in (2, 3) or len(others) > 1 or "" in others:
         raise NoMatch("its weights aren't those of two or three linear layers")
+    middles = others or [None, *(name for name, _ in stock.named_children() if name not in linear)]
     module = copy.deepcopy(stock).double()
-    with seeded():
-        for *first, down in permutations(names):
-            if mlp := _try(module, tuple(first), down):
-                return _with_dropouts(module, mlp)
+    for middle, (*first, down), gated in product(middles, permutations(linear), (True, False)):
+        for activation in [*reference.ACTIVATIONS, *([None] if middle and not gated else [])]:
+            mlp = Mlp(tuple(first), down, gated, activation, middle, residual)
+            if _has_the_shape(module, mlp) and _reproduces(module, mlp, {}):
+                return _with_dropouts(module, _with_details(module, mlp))
     raise NoMatch("no variant of the reference gives its output")
 
 
-def _try(module: nn.Module, first: tuple[str, ...], down: str) -> Optional[Mlp]:
-    layers = [getattr(module, name) for name in first]
-    x = torch.randn(2, 5, _inputs(layers[0]), dtype=torch.float64)
-    inputs = [x, 50 * x]  # large ones show a clamp
-    try:
-        outputs = [run(module, x.clone()) for x in inputs]
-        projected = [torch.cat([run(layer, x) for layer in layers], dim=-1) for x in inputs]
+def _has_the_shape(module: nn.Module, mlp: Mlp) -> bool:
+    layers = [module.get_submodule(path) for path in mlp.first]
+    outer, inner = widths(module, mlp)
+    return (
+        (mlp.gated or len(layers) == 1)
+        and all(_inputs(layer) == outer for layer in layers)
+        and sum(layer.weight.numel() for layer in layers) == outer * inner * (1 + mlp.gated)
+    )
+
+
+def _arguments(module: nn.Module, mlp: Mlp, scale: float = 1.0) -> list[Tensor]:
+    shape = (1 + bool(mlp.residual), 2, 5, widths(module, mlp)[0])
+    with seeded():
+        return list(scale * torch.randn(shape, dtype=torch.float64))
+
+
+def _reproduces(module: nn.Module, mlp: Mlp, rates: dict[str, float]) -> bool:
+    def formula(x: Tensor, residual: Any = 0.0) -> Tensor:
+        hidden = torch.cat([module.get_submodule(path)(x) for path in mlp.first], dim=-1)
+        if mlp.activation:
+            hidden = reference.activate(hidden, mlp.activation, gated=mlp.gated)
+        if mlp.middle:
+            hidden = module.get_submodule(mlp.middle)(hidden)
+        y = module.get_submodule(mlp.down)(F.dropout(hidden, rates.get("inner", 0.0)))
+        return F.dropout(y, rates.get("outer", 0.0)) + residual
+
+    def output(function: Any, scale: float) -> Any:
+        arguments = _arguments(module, mlp, scale)
+        with seeded():
+            return run(function, *arguments)
+
+    try:  # large inputs show a clamp
+        return all(close(output(module, s), output(formula, s), 1e-6) for s in (1.0, 50.0))
     except NoMatch:
-        return None
-    last = getattr(module, down)
-    for gated, activation in product((True, False), reference.ACTIVATIONS):
-        fits = projected[0].shape[-1] == _inputs(last) * (1 + gated) and (gated or len(first) == 1)
-        if fits and all(
-            close(y, last(reference.activate(hidden, activation, gated=gated)), 1e-6)
-            for hidden, y in zip(projected, outputs)
-        ):
-            biases = {layer.bias is not None for layer in layers}
-            plain = all(type(layer) is nn.Linear for layer in layers) and len(biases) == 1
-            attribute = _activation_attribute(module, activation)
-            return Mlp(
-                first, down, gated, activation, attribute, any(biases), plain and len(first) == 2
-            )
-    return None
+        return False
 
 
-def _activation_attribute(module: nn.Module, activation: str) -> Optional[str]:
-    for name, child in module.named_children():
-        try:
-            if not list(child.parameters()) and reference.activation_name(child) == activation:
-                return name
-        except (ValueError, TypeError, RuntimeError):  # some other child
-            continue
-    return None
+def _with_details(module: nn.Module, mlp: Mlp) -> Mlp:
+    layers = [module.get_submodule(path) for path in mlp.first]
+    biases = {layer.bias is not None for layer in layers}
+    plain = all(type(layer) is nn.Linear for layer in layers) and len(biases) == 1
+    attribute = next((n for n, m in module.named_children() if _computes(m, mlp.activation)), None)
+    return replace(
+        mlp, bias=any(biases), mergeable=plain and len(layers) == 2, activation_attribute=attribute
+    )
+
+
+def _computes(child: nn.Module, activation: Optional[str]) -> bool:
+    try:
+        return not list(child.parameters()) and reference.activation_name(child) == activation
+    except (ValueError, TypeError, RuntimeError):  # some other child
+        return False
 
 
 def _with_dropouts(module: nn.Module, mlp: Mlp) -> Mlp:
     """Finds where `train()` drops out, and proves the whole formula again in that mode."""
     module.train()
-    x = torch.randn(2, 5, widths(module, mlp)[0], dtype=torch.float64)
 
     def rates() -> dict[str, float]:
         """By place, which is told by whether the last layer has run."""
-        spy = _DropoutSpy()
-        with spy, getattr(module, mlp.down).register_forward_hook(spy.passed_down):
-            run(module, x.clone())
+        spy, arguments = _DropoutSpy(), _arguments(module, mlp)
+        with seeded(), spy, module.get_submodule(mlp.down).register_forward_hook(spy.passed_down):
+            run(module, *arguments)
         return spy.rates
 
+    def attribute(place: str) -> Optional[str]:
+        name = attribute_behind(module, lambda: rates().get(place))
+        if found.get(place) and name is None:
+            raise NoMatch("its dropout rate isn't an attribute")
+        return name
+
     found = rates()
-    attributes = {p: attribute_behind(module, lambda p=p: rates().get(p)) for p in found}  # type: ignore[misc]
-    if any(rate and attributes[place] is None for place, rate in found.items()):
-        raise NoMatch("its dropout rate isn't an attribute")
-    with seeded():
-        wanted = run(module, x.clone())
-    with seeded():
-        hidden = torch.cat([getattr(module, name)(x) for name in mlp.first], dim=-1)
-        hidden = reference.activate(hidden, mlp.activation, gated=mlp.gated)
-        y = getattr(module, mlp.down)(F.dropout(hidden, found.get("inner", 0.0)))
-        if not close(F.dropout(y, found.get("outer", 0.0)), wanted, 1e-6):
-            raise NoMatch("it computes something else in train()")
-    return replace(
-        mlp, inner_dropout=attributes.get("inner"), outer_dropout=attributes.get("outer")
-    )
+    if not _reproduces(module, mlp, found):
+        raise NoMatch("it computes something else in train()")
+    return replace(mlp, **{f"{place}_dropout": attribute(place) for place in found})  # type: ignore[arg-type]
 
 
 class _DropoutSpy(TorchFunctionMode):

@@ -50,7 +50,11 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             spec,
             rules=merges,
             context={**context, "first": (MERGED,)},
-            limits=(limits.PATCHES_STAY, limits.NO_QUANTISED_SAVE, limits.merged_names(mlp.first, MERGED)),
+            limits=(
+                limits.PATCHES_STAY,
+                limits.NO_QUANTISED_SAVE,
+                limits.merged_names(mlp.first, MERGED),
+            ),
         )
     yield replace(spec, limits=(limits.PATCHES_STAY,))
 
@@ -59,6 +63,8 @@ def _match(facts: Facts, cls: Any) -> tuple[Mlp, Signature]:
     mlp = match_mlps(facts, cls)
     if not mlp.gated:
         raise NoMatch("it has no gate, though it may still fuse with the norm before it")
+    if mlp.residual or not all(map(str.isidentifier, (*mlp.first, *mlp.later))):
+        raise NoMatch("it adds a residual or nests its layers, which only the fusion takes")
     require_importable(cls)
     return mlp, signature_of(cls.__init__)
 

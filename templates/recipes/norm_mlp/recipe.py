@@ -35,8 +35,11 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     ]
     merges = mlp.merge_rules(stock, request.keep_projections)
     moves += [rule.under(f"{mlp_name}.", f"{chain.host}.") for rule in merges]
-    for name in [mlp.down] if merges else [*first, mlp.down]:
-        moves += rules.moved(getattr(stock, name), f"{mlp_name}.{name}", f"{chain.host}.{name}")
+    kept = {path: _attribute(path) for path in (*(() if merges else first), *mlp.later)}
+    for path, name in kept.items():
+        moves += rules.moved(
+            stock.get_submodule(path), f"{mlp_name}.{path}", f"{chain.host}.{name}"
+        )
 
     # For one token, a scaled RMSNorm goes into the launch of a single first projection.
     one_launch = bool(norm.weight) and not (norm.centered or norm.bias) and len(first) == 1
@@ -50,13 +53,28 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             "norm": norm,
             "mlp": mlp,
             "chain": chain,
-            "first": first,
+            "first": [_attribute(path) for path in first],
+            "later": [_attribute(path) for path in mlp.later],
+            "merges": bool(merges),
+            "kept": kept,
+            "child": _from_mlp,
             "one_launch": one_launch,
             "input": first_parameter(chain.classes[chain.names.index(chain.host)]),
             "widths": widths(stock, mlp),
         },
         rules=tuple(rule for rule in moves if rule.sources != (rule.target,)),
         limits=(*limits.FUSION, *([limits.merged_names(mlp.first, MERGED)] if merges else [])),
+    )
+
+
+def _attribute(path: str) -> str:
+    """The Layout's name for a layer of the MLP, which may be nested or have only an index."""
+    return ("layer_" if path[0].isdigit() else "") + path.replace(".", "_")
+
+
+def _from_mlp(path: str) -> str:
+    return "mlp" + "".join(
+        f"[{part}]" if part.isdigit() else f".{part}" for part in path.split(".")
     )
 
 
