@@ -68,6 +68,7 @@ def apply_adapter(model: nn.Module, stock: nn.Module, adapter: Adapter, **option
     import peft
 
     adapter = _for_moved_layers(adapter, model, stock)
+    _refuse_packed_layers(adapter, model)
     config = copy.deepcopy(adapter.config)
     config.base_model_name_or_path = None  # PEFT fills it in, and warns if it differs
     prefix = "" if config.is_prompt_learning else _PREFIX
@@ -86,6 +87,17 @@ def apply_adapter(model: nn.Module, stock: nn.Module, adapter: Adapter, **option
         if keys:
             raise _misfit(adapter, f"{min(keys).removeprefix(_PREFIX)} {fate}")
     return adapted
+
+
+def _refuse_packed_layers(adapter: Adapter, model: nn.Module) -> None:
+    """PEFT would attach the adapter, and fail on its shape in the first forward pass."""
+    for name, weight in model.named_parameters():
+        placements = getattr(weight, "placements", [None])
+        if hasattr(placements[-1], "split_factor") and f"{_layer(name)}.{_UP}" in adapter.tensors:
+            raise Refused(
+                f"PEFT can't adapt {_layer(name)}, which tensor parallelism shards in pairs.",
+                "Write the package with --keep-projections, or merge the adapter first.",
+            )
 
 
 def _misfit(adapter: Adapter, reason: str) -> Refused:

@@ -74,9 +74,9 @@ class LocalKernelConfig(KernelConfig):
         self.root, self.mode = package.root, mode
 
     def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
-        mapping: dict[str, Any] = self.kernel_mapping  # type: ignore[has-type]
+        mapping: dict[str, Any] = self.kernel_mapping
         # An entry with no device keeps a layer as it is, without the loader's warning.
-        self.kernel_mapping = {name: {} for name in self.registered_layer_names.values()}
+        self.kernel_mapping: dict[str, Any] = {n: {} for n in self.registered_layer_names.values()}
         for name, (target, _) in mapping.items():
             layer = target.rpartition(":")[2]
             loaded = _LoadedLayer(layer, LocalLayerRepository(self.root, layer_name=layer).load())

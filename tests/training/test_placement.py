@@ -1,0 +1,47 @@
+"""Offloading, and sharing a process with other models."""
+
+import copy
+
+import pytest
+import torch
+from tiny_models import TOKENS, assert_close, logits
+
+
+@pytest.mark.parametrize("name", ["fused", "replaced"])
+def test_an_automatic_device_map_offloads_whole_layers(cases, tmp_path, name):
+    case = cases(name)
+    # The embeddings, the head's room and half a layer fit.
+    model = case.with_kernels(
+        device_map="auto", max_memory={"cpu": 125_000}, offload_folder=tmp_path
+    )
+    layers = {key: place for key, place in model.hf_device_map.items() if "layers" in key}
+    assert "disk" in layers.values()
+    assert all(key.count(".") <= 2 for key in layers)
+    assert_close(logits(model.train()), logits(case.stock()))
+
+
+def test_models_with_and_without_kernels_share_a_process(cases):
+    def hidden_states(model):
+        with torch.no_grad():
+            return model(TOKENS[:1], output_hidden_states=True).hidden_states
+
+    case = cases("fused")
+    first = case.stock()
+    expected, plan = hidden_states(first), copy.deepcopy(type(first.config).base_model_tp_plan)
+    models = [case.stock(), case.from_pretrained(), case.stock()]
+    models += [cases("replaced").from_pretrained(), case.from_pretrained(), case.stock()]
+    assert len(expected) == 3
+    for model in models:
+        assert_close(hidden_states(model), expected)
+    last = models[-1]
+    assert last.state_dict().keys() == first.state_dict().keys()
+    assert (last.tp_plan, last._no_split_modules) == (first.tp_plan, first._no_split_modules)
+    assert type(last.config).base_model_tp_plan == plan
+
+
+def test_a_merged_weight_in_bytes_is_not_split_into_a_corrupt_checkpoint(cases, tmp_path):
+    model = cases("fused").with_kernels().requires_grad_(False)
+    weight = model.model.layers[0].post_attention_layernorm.gate_up_proj.weight
+    weight.data = weight.data.to(torch.int8)
+    with pytest.raises(ValueError, match=r"gate_proj\.weight is quantised"):
+        model.save_pretrained(tmp_path)

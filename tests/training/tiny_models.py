@@ -1,0 +1,85 @@
+"""Small checkpoints with every parameter random, and the packages that are written for them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from kernels import Mode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import kernelgen
+from kernelgen.package import open_package
+from kernelgen.patching import load_with_kernels
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+NORM_AND_MLP = ["RMSNorm:*.post_attention_layernorm", "MLP:*.mlp"]
+TOKENS = torch.randint(3, 384, (2, 4), generator=torch.Generator().manual_seed(0))
+
+_SIZES = {
+    "vocab_size": 384,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+
+
+def write_checkpoint(folder, model_type, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SIZES | changes))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
+    model.save_pretrained(folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class Case:
+    checkpoint: Path
+    project: Path
+
+    def stock(self, checkpoint=None, **options):
+        folder = checkpoint or self.checkpoint
+        return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
+
+    def with_kernels(self, **options):
+        """As the stock `KernelConfig` loads it, which itself refuses a CPU."""
+        model_class = type(self.stock())
+        package = open_package(self.project)
+        return load_with_kernels(
+            model_class, self.checkpoint, package, mode=Mode.INFERENCE, **options
+        )
+
+    def from_pretrained(self, **options):
+        return kernelgen.from_pretrained(self.checkpoint, self.project, **options)
+
+
+def write_case(name, root):
+    where = {"model": root / "model", "out": root / name}
+    if name == "biased":  # and with an MLP that two ranks can't share evenly
+        biases = {"mlp_bias": True, "attention_bias": True, "intermediate_size": 45}
+        write_checkpoint(where["model"], "llama", **biases)
+        kernelgen.new("attention", **where)
+    else:
+        write_checkpoint(where["model"], "qwen3")
+    if name == "replaced":
+        for recipe in ("attention", "gated-mlp", "rmsnorm"):
+            kernelgen.new(recipe, **where)
+    elif name == "chain":
+        kernelgen.fuse(["RMSNorm:*.input_layernorm", "Attention:*.self_attn"], **where)
+    else:
+        kernelgen.fuse(NORM_AND_MLP, keep_projections=name == "kept", **where)
+    kernelgen.build(where["out"])
+    return Case(where["model"], where["out"])
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    return model.eval()(tokens.to(model.device)).logits.cpu()
+
+
+def assert_close(got, expected):
+    """Another order of summing moves these models' results by 1e-6, and a fault by over 1e-2."""
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
