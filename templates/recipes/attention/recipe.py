@@ -37,7 +37,9 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     local = rules.merged(stock, head.projections, MERGED, sizes="qkv_sizes") if merges else []
     projection = MERGED if merges else head.projections[0]
     forward = _forward(parts, head, projection, stock)
-    merged = [limits.NO_QUANTISED_SAVE, limits.merged_names(head.projections, MERGED)] if merges else []
+    merged = (
+        [limits.NO_QUANTISED_SAVE, limits.merged_names(head.projections, MERGED)] if merges else []
+    )
     yield KernelSpec(
         recipe,
         Use(facts.key_for(cls), layer),
