@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from faults import FAULTS, edited
+from faults import FAULTS, OP, edited
 from loopback_hub import LoopbackHub
 
 import kernelgen
@@ -54,3 +54,11 @@ def test_dropout_that_is_left_out_fails_train(tmp_path):
     wrong = edited(project, tmp_path / "wrong", [("layers.py", "self.training", "False")])
     report = kernelgen.check(wrong, only=["logits", "train"])
     assert [check.status for check in report.checks] == ["passed", "failed"]
+
+
+@pytest.mark.parametrize("warns, status", [("True", "failed"), ("not fall_back('half')", "passed")])
+def test_only_its_own_warning_excuses_a_fall_back(rmsnorm_project, tmp_path, warns, status):
+    condition = f"if (x.dtype == torch.float16 and {warns}) or not (use_kernel("
+    project = edited(rmsnorm_project, tmp_path, [(OP, "if not (use_kernel(", condition)])
+    _, launches = kernelgen.check(project, only=["widths", "launches"]).checks  # 102,400 warns
+    assert launches.status == status, launches.detail

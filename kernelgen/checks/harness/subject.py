@@ -1,7 +1,7 @@
 """The one argument of every check: the package, the model, and set-up that is made once."""
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -48,22 +48,25 @@ class Subject:
             cleanup.enter_context(self.interpreter.installed())
         self.case = self._check = ""
         self._on_step = on_step
-        self._warned: list[Sequence[WarningMessage]] = []
+        self._unread: list[WarningMessage] = []
+        self._warned: list[tuple[Step, str]] = []
 
-    def begin(self, check: str, warned: Sequence[WarningMessage]) -> None:
-        self._check = check
-        self._warned.append(warned)
+    def begin(self, check: str, warnings: list[WarningMessage]) -> None:
+        self.warnings()
+        self._check, self._unread = check, warnings
         self.step("")
 
     def step(self, case: str, *, timed: bool = True) -> None:
         """Name the case that runs next, and give it the time limit afresh."""
+        self.warnings()
         self.case = case
         self._on_step(Step(self._check, case), timed)
 
-    @property
-    def warnings(self) -> list[str]:
-        """All so far, since a package gives each warning only once."""
-        return [str(warning.message) for warned in self._warned for warning in warned]
+    def warnings(self) -> list[tuple[Step, str]]:
+        """All so far, each with the case that it came in, since a package warns only once."""
+        self._warned += [(Step(self._check, self.case), str(w.message)) for w in self._unread]
+        self._unread.clear()
+        return self._warned
 
     @property
     def variants(self) -> list[Path]:

@@ -31,7 +31,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 Size = tuple[int, int]  # batch and tokens
 
 # Kernels choose their path by the number of rows, so these straddle the usual thresholds.
-ONE, FEW, SOME, MANY = (1, 1), (2, 3), (3, 7), (17, 31)
+ONE, FEW, SOME, MANY = (1, 1), (2, 3), (3, 7), (20, 31)
 _ON_GPU = (ONE, FEW, (2, 8), (1, 17), (5, 13), MANY, (32, 32), (67, 63))
 
 
@@ -198,6 +198,8 @@ def _affordable(pair: Pair, case: Case) -> Case:
 
 def in_16_bits(subject: "Subject", dtype: torch.dtype) -> str:
     cases = by_size(subject, Case(dtype=dtype), Case(dtype=dtype, grad=True))
+    if subject.capped:  # a tiled matmul may wait for both many rows and a real width
+        cases += [(pair, Case(MANY, dtype)) for pair in subject.true_pairs if pair.by_row]
     return try_all(subject, cases, "a sum in 16 bits, or a path that only these dtypes take.")
 
 

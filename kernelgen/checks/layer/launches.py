@@ -27,7 +27,7 @@ def run(subject: Subject) -> str:
         return "Each layer launches device code in float32, float16 and bfloat16."
     subject.step("")
     what = f"{idle[0][0].label} launches no kernel in {dtype_name(idle[0][1])}"
-    if warned := [w for w in subject.warnings if _SAYS_SO.search(w) and "determinis" not in w]:
+    if warned := _warnings_about(subject, {dtype_name(dtype) for _, dtype in idle}):
         return f"{what}, and warns: {warned[-1]}"
     if (
         not subject.gpu
@@ -38,6 +38,18 @@ def run(subject: Subject) -> str:
     raise Failed(
         f"{what}, and gives no warning.", "a silent fall-back. Warn once, with the reason."
     )
+
+
+def _warnings_about(subject: Subject, dtypes: set[str]) -> list[str]:
+    """Those of a fall-back, unless an awkward width or another dtype brought them on."""
+    return [
+        message
+        for step, message in subject.warnings()
+        if _SAYS_SO.search(message)
+        and "determinis" not in message
+        and not (step.check == "widths" and "float32" in step.case)  # which meets a width first
+        and set(re.findall(r"b?float\d+", step.case)) <= dtypes
+    ]
 
 
 def _launches(pair: Pair, dtype: torch.dtype) -> bool:
