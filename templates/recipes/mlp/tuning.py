@@ -18,6 +18,8 @@ def row_settings(k: int, gated: bool) -> dict[str, int]:
         return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16}
     if k <= 1024:
         return {"BLOCK_N": 2, "BLOCK_K": 512, "num_warps": 2}
+    if gated and k % 2048:
+        return {"BLOCK_N": 4, "BLOCK_K": 512, "num_warps": 4}
     if gated:
         return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8}
     if 2048 < k <= 4096:
@@ -43,6 +45,8 @@ def few_settings(n: int, k: int, gated: bool, device: int) -> Optional[dict[str,
 def fills_the_card(rows: int, n: int, k: int, device: int) -> bool:
     """Whether `MANY`'s tiles are mostly full, and keep every processor busy for two waves."""
     if not (INTERPRETED or is_hopper(device)) or n % 8 or k % 8 or rows < 512:
+        return False
+    if k > 2048:  # the activation is then a small share, and cuBLAS does more with the same power
         return False
     block, processors = MANY["BLOCK"], processor_count(device)
     waves = cdiv(cdiv(rows, block) * cdiv(n, block), processors)

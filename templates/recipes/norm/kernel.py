@@ -76,9 +76,8 @@ def norm_backward(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    """No `take_turn` here: programs that start early land unevenly on the processors, and stay."""
     program = tl.program_id(0)
     col = tl.arange(0, BLOCK_COLS)[None, :]
     if weight_ptr is not None:
