@@ -127,7 +127,7 @@ def _calls(tree: ast.AST, name: str) -> list[ast.Call]:
 
 def _registered_classes(tree: ast.AST) -> dict[Key, str]:
     """Layer name to dotted class, for each registration, with the snippet's imports undone."""
-    imported = {}
+    imported: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             imported |= {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}

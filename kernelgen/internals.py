@@ -106,4 +106,4 @@ def count_operations(action: Callable[[], object]) -> int:
 
     with Counter():
         action()
-    return sum(not name.startswith(("empty", "_unsafe_view")) for name in names)
+    return sum(not name.startswith(("empty", "new_empty", "_unsafe_view")) for name in names)

@@ -26,7 +26,7 @@ _DEVICES = ("cpu", "cuda", "rocm", "xpu", "mps")
 
 def load_with_kernels(
     model_class: type[PreTrainedModel],
-    checkpoint: StrPath,
+    checkpoint: StrPath | None,
     package: Package,
     *,
     mode: Mode = Mode.FALLBACK,

@@ -40,7 +40,7 @@ def load_models(
     with quietly():
         kernel, loading = load_with_kernels(
             source.model_class,
-            None,  # type: ignore[arg-type]
+            None,
             package,
             output_loading_info=True,
             **_options(source, weights, device),

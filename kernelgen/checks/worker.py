@@ -75,6 +75,7 @@ def _run(job: Job, scratch: Path, send: Send) -> None:
     from .runner import results
 
     os.chdir(job.folder)
+    machine.require_working_interpreter()
     source = project_model(job.package.project, job.model, trust_remote_code=job.trust_remote_code)
     send(Ready(source.name, machine.describe(), machine.versions()))
     on_step = partial(_announce, send, job.timeout)

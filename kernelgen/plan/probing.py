@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class NoMatch(Exception):
-    """Why a module isn't what a recipe computes, as the end of a sentence."""
+    """Why a module isn't what a recipe computes, as the end of a sentence.
+
+    Further arguments are the words of a kernelgen command to try instead.
+    """
 
 
 @contextmanager
@@ -95,10 +98,9 @@ def choose_class(
     if not likely:
         scan = f"kernelgen scan {facts.typed or facts.model_type}"
         raise Refused(f"{facts.model_type} has no {what}.", f"See what it has: {scan}")
-    reason = reasons[likely[0]]
-    command = reason.args[1:] or ("new", "my-op", "--replaces", likely[0])
+    why, *command = reasons[likely[0]].args
+    command = command or ["new", "my-op", "--replaces", likely[0]]
     raise Refused(
-        f"{likely[0]} in {facts.model_type} is no {what} that the recipe reproduces: "
-        f"{reason.args[0]}.",
+        f"{likely[0]} in {facts.model_type} is no {what} that the recipe reproduces: {why}.",
         f"Try: {facts.command(*command)}",
     )

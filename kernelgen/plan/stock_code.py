@@ -11,6 +11,12 @@ from typing import Any
 
 from .probing import NoMatch
 
+_PASSED: dict[object, str] = {
+    inspect.Parameter.VAR_POSITIONAL: "*{0}",
+    inspect.Parameter.VAR_KEYWORD: "**{0}",
+    inspect.Parameter.KEYWORD_ONLY: "{0}={0}",
+}
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -43,13 +49,7 @@ def signature_of(function: Callable[..., Any]) -> Signature:
             raise NoMatch(f"the default of its `{parameter.name}` can't be written out")
         plain = parameter.annotation in (int, float, bool, str)
         declared.append(parameter if plain else parameter.replace(annotation=parameter.empty))
-        passed.append(
-            {
-                parameter.VAR_POSITIONAL: f"*{parameter.name}",
-                parameter.VAR_KEYWORD: f"**{parameter.name}",
-                parameter.KEYWORD_ONLY: f"{parameter.name}={parameter.name}",
-            }.get(parameter.kind, parameter.name)
-        )
+        passed.append(_PASSED.get(parameter.kind, "{0}").format(parameter.name))
     return Signature(str(inspect.Signature(declared))[1:-1], ", ".join(passed))
 
 

@@ -110,10 +110,10 @@ def _places(spec: KernelSpec, package: str, added: dict[str, str], backend: str)
 
 
 def _with_sources(build: tomlkit.TOMLDocument, names: list[str]) -> str:
-    binding, kernels = build["torch"], next(iter(build["kernel"].values()))  # type: ignore[union-attr]
+    binding, kernels = build["torch"], next(iter(build["kernel"].values()))
     for name in names:
         table = kernels if name.endswith((".cu", ".cuh")) else binding
-        table["src"].multiline(True).append(name)  # type: ignore[index,union-attr]
+        table["src"].multiline(True).append(name)
     return tomlkit.dumps(build)
 
 

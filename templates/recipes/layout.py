@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 from .stock_names import Move, accept_stock_names, moves_of
@@ -16,6 +17,18 @@ def merged_linear(*parts: nn.Linear, bias: bool) -> nn.Linear:
     weight = parts[0].weight
     outputs = sum(part.out_features for part in parts)
     return nn.Linear(parts[0].in_features, outputs, bias, weight.device, weight.dtype)
+
+
+def require_stock_arguments(layout: nn.Module) -> None:
+    """A keyword that Transformers has renamed would vanish into `**kwargs`, the cache with it."""
+    stock: Any = type(layout).__bases__[0]
+    classes: list[Any] = [type(layout), stock]
+    ours, theirs = (list(inspect.signature(c.forward).parameters) for c in classes)
+    if ours != theirs:
+        raise ValueError(
+            f"This kernel was written for a Transformers whose {stock.__name__} takes {ours[1:]}, "
+            f"not {theirs[1:]}. Install the version on its card, or generate it again."
+        )
 
 
 def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
@@ -75,7 +88,8 @@ def _move_plan(config: Any, moves: list[Move]) -> None:
     for move in merges:
         # Transformers packs two equal halves only: without a bias, and without FSDP on top.
         packs = (
-            move.sizes is None
+            torch.__version__ >= "2.13"  # before, DTensor can't gather such a weight
+            and move.sizes is None
             and len(move.sources) == 2
             and not any(other.target.endswith(".bias") for other in merges)
             and getattr(getattr(config, "distributed_config", None), "dp_size", 1) == 1

@@ -33,7 +33,7 @@ def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
     return True
 
 
-def is_decoding(x: Tensor, row: Optional[Tensor]) -> bool:
+def is_decoding(x: Tensor, row: Any) -> bool:
     """Eager inference on a GPU, with a plain `row` as wide as `x`: no other test is needed.
 
     One token takes less time on the GPU than all the tests take on the host.

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from kernelgen.recipes.mlp.match import match_mlps
+from kernelgen.recipes.norm.match import match_norm
 from torch import nn
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
@@ -13,8 +15,6 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 from kernelgen.model import resolve_model
 from kernelgen.plan.facts import Facts
 from kernelgen.plan.probing import NoMatch
-from kernelgen.recipes.mlp.match import match_mlps
-from kernelgen.recipes.norm.match import match_norm
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,7 @@ from kernelgen.recipes.norm.match import match_norm
         (GemmaRMSNorm(8), False, 1, False, "weight", None, 1e-6),
         (T5LayerNorm(8), False, 0, True, "weight", None, 1e-6),
         (CohereLayerNorm(8), True, 0, False, "weight", None, 1e-5),
+        (CohereLayerNorm((3, 8)), True, 0, False, "weight", None, 1e-5),
         (OlmoLayerNorm(8), True, 0, False, None, None, 1e-5),
         (nn.LayerNorm(8, 1e-12), True, 0, False, "weight", "bias", 1e-12),
     ],

@@ -1,8 +1,12 @@
 """Unlike models and unlike modules, each held to `check`'s model group."""
 
 import pytest
+from kernelgen.recipes.layout import require_stock_arguments
+from torch import nn
+from transformers import CohereConfig
 
 import kernelgen
+from kernelgen.model import build_twin, resolve_model
 from kernelgen.project import open_project
 
 FAST = ["weights", "kernel-ran", "logits", "decode", "train", "save"]
@@ -55,6 +59,26 @@ def test_a_module_with_no_recipe(options, tmp_path):
     assert_passes(kernelgen.new("my-op", out=tmp_path, **options).root)
 
 
+def test_a_norm_with_a_row_for_each_head(tmp_path):
+    CohereConfig(use_qk_norm=True).save_pretrained(tmp_path / "model")
+    written = kernelgen.new("layernorm", model=tmp_path / "model", out=tmp_path / "kernel")
+    assert (
+        "Layout" in (written.root / "torch-ext/layernorm/layers.py").read_text().split('"""', 2)[2]
+    )
+    assert_passes(written.root)
+
+
+def test_attention_refuses_a_transformers_with_other_keywords():
+    class Stock(nn.Module):
+        def forward(self, x, past_key_values=None, **kwargs): ...
+
+    class Layout(Stock):
+        def forward(self, x, cache=None, **kwargs): ...
+
+    with pytest.raises(ValueError, match="past_key_values"):
+        require_stock_arguments(Layout())
+
+
 def test_a_chain_of_three_is_composed_and_says_so(cli, tmp_path):
     chain = ["pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"]
     assert "no faster" in cli("fuse", *chain, "--model", "gemma2", "--out", ".").stderr
@@ -63,8 +87,6 @@ def test_a_chain_of_three_is_composed_and_says_so(cli, tmp_path):
 
 
 def test_a_package_for_another_model_is_refused_at_load(rmsnorm_project, tmp_path):
-    from kernelgen.model import build_twin, resolve_model
-
     build_twin(resolve_model("gemma")).model.save_pretrained(tmp_path)
     with pytest.raises(kernelgen.UsageError, match="don't fit"):
         kernelgen.from_pretrained(tmp_path, rmsnorm_project)

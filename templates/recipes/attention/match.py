@@ -95,16 +95,16 @@ def match_head(parts: Cut, call: Call) -> Head:
         heads, size = [t.shape[1] for t in wanted], wanted[0].shape[3]
         for order, pair in product(permutations(linear), permutations(norms)):
             qkv = torch.cat([children[name](x) for name in order], dim=-1)
-            weights = [children[name].weight for name in pair] or [None, None]
+            q_weight, k_weight = [children[name].weight for name in pair] or [None, None]
             variant = (norm.eps, norm.offset) if norm else ()
             try:
-                found = reference.split_heads(qkv, cos, sin, *weights, heads, *variant)
+                found = reference.split_heads(qkv, cos, sin, q_weight, k_weight, heads, *variant)
             except RuntimeError:  # the widths don't fit in this order
                 continue
             if all(
                 close(f[i].transpose(0, 1), w[i]) for f, w in zip(found, wanted) for i in (0, 1)
             ):
-                whole = bool(pair) and weights[0].numel() != size
+                whole = q_weight is not None and q_weight.numel() != size
                 return Head(order, any(biases), _size_attribute(module, size), pair, norm, whole)
     raise NoMatch("no variant of the reference gives its q, k and v", "new", "rope")
 
@@ -123,7 +123,13 @@ def _norm(modules: list[nn.Module]) -> Optional[Norm]:
     if not modules:
         return None
     first, second = match_norms(modules)
-    if first != second or first.centered or first.bias or first.weight != "weight":
+    if (
+        first != second
+        or first.centered
+        or first.bias
+        or first.weight != "weight"
+        or modules[0].weight.ndim > 1
+    ):
         raise NoMatch("its q and k norms aren't two alike RMSNorms with weights", "new", "rope")
     return first
 

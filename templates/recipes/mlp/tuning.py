@@ -18,13 +18,13 @@ def row_settings(k: int, gated: bool) -> dict[str, int]:
         return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16}
     if k <= 1024:
         return {"BLOCK_N": 2, "BLOCK_K": 512, "num_warps": 2}
-    if gated and k % 2048:
-        return {"BLOCK_N": 4, "BLOCK_K": 512, "num_warps": 4}
-    if gated:
-        return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8}
-    if 2048 < k <= 4096:
+    if not gated and 2048 < k <= 4096:
         return {"BLOCK_N": 1, "BLOCK_K": 4096, "num_warps": 8}
-    return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 4}
+    if k % 2048 == 0:
+        return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8 if gated else 4}
+    if gated:
+        return {"BLOCK_N": 1, "BLOCK_K": 512, "num_warps": 2}
+    return {"BLOCK_N": 2, "BLOCK_K": 1024, "num_warps": 4}
 
 
 def few_settings(n: int, k: int, gated: bool, device: int) -> Optional[dict[str, int]]:

@@ -34,6 +34,9 @@ def norm(
     x = x.contiguous()
     if bias is None and is_decoding(x, weight) and x.shape[-1] <= MAX_WIDTH:
         return kernel.forward(x, weight, None, eps, centered, offset, cast_first)
+    if weight is not None and weight.dim() == 2 and bias is None:  # a row for each head
+        y = norm(x, None, None, eps, centered=centered) * (offset + weight.float())
+        return y.to(reference.result_dtype(x, weight, cast_first))
     if not (use_kernel(x, weight, bias) and fits(x, weight, bias)):
         return reference.norm(x, weight, bias, eps, centered, offset, cast_first)
     run = _Norm.apply if needs_grad(x, weight, bias) else _norm_forward

@@ -47,14 +47,15 @@ def norm_forward(
     col = tl.arange(0, BLOCK_COLS)[None, :]
     mask = (row < rows) & (col < WIDTH)
 
-    x = tl.load(x_ptr + row * WIDTH + col, mask=mask, other=0.0)
+    x = tl.load(x_ptr + row * WIDTH + col, mask=mask, other=0.0, eviction_policy="evict_last")
     if weight_ptr is not None:
-        weight = tl.load(weight_ptr + col, mask=col < WIDTH, other=0.0)
+        weight = tl.load(weight_ptr + col, col < WIDTH, other=0.0, eviction_policy="evict_last")
     y, _ = normalize(x.to(tl.float32), mask, eps, WIDTH, CENTERED)
     if CAST_FIRST:
         y = y.to(x.dtype).to(tl.float32)
     if weight_ptr is not None:
-        y *= OFFSET + weight.to(tl.float32)
+        # Adding a zero isn't free: it keeps the product from being done two at a time.
+        y *= OFFSET + weight.to(tl.float32) if OFFSET != 0 else weight.to(tl.float32)
     if bias_ptr is not None:
         y += tl.load(bias_ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
     tl.store(y_ptr + row * WIDTH + col, y, mask=mask)

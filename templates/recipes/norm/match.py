@@ -61,22 +61,22 @@ def match_norm(stock: nn.Module) -> Norm:
         raise NoMatch("it holds more than a weight and a bias")
     declared = getattr(stock, "normalized_shape", ())
     spans = {*shapes.values(), *([tuple(declared)] if isinstance(declared, tuple) else [])} - {()}
-    if len(spans) > 1 or any(len(span) != 1 for span in (*spans, *shapes.values())):
-        raise NoMatch("it isn't scaled by one row")
-    width = spans.pop()[0] if spans else 48
+    if len(spans) > 1 or any(len(shape) not in (1, 3 - len(shapes)) for shape in shapes.values()):
+        raise NoMatch("it isn't scaled by one row, or by one for each head")
+    span = spans.pop() if spans else (48,)
     module = materialised(stock)
     with seeded():
         # Tiny rows show eps, a mean shows centring, and four dimensions show the axis.
-        rows = torch.randn(2, 3, 5, width) + 0.5
+        rows = torch.randn((2, 3, 5)[: 4 - len(span)] + tuple(span)) + 0.5
         inputs = [rows * 1e-4, rows * 3e-3, rows, rows[0] * 1e3]
         outputs = [run(module, x.clone()) for x in inputs]
         attribute = attribute_behind(module, lambda: _fingerprint(run(module, inputs[0].clone())))
         epsilons = [getattr(module, attribute)] if attribute else [10.0**-n for n in range(3, 13)]
         names = list(permutations([*shapes, None, None][:2]))
         for (weight, bias), centered, offset, eps in product(names, (0, 1), (0.0, 1.0), epsilons):
-            parameters = [name and getattr(module, name) for name in (weight, bias)]
+            scale, shift = (name and getattr(module, name) for name in (weight, bias))
             if all(
-                close(y, reference.norm(x, *parameters, eps, bool(centered), offset))
+                close(y, reference.norm(x, scale, shift, eps, bool(centered), offset))
                 for x, y in zip(inputs, outputs)
             ):
                 cast_first = _casts_first(module, rows)

@@ -92,7 +92,7 @@ def _layout(facts: Facts, cls: Any, found: list[Norm]) -> Optional[dict[str, Any
     calls = [facts.skeleton.init_arguments.get(path) for path in paths]
     if None in calls:
         return None
-    observers: dict[str, Callable[[Any], Any]] = {"width": _width}
+    observers: dict[str, Callable[[Any], Any]] = {"width": _shape}
     if attribute := found[0].eps_attribute:
         observers["eps"] = lambda module: getattr(module, attribute)
     for role in ("weight", "bias"):
@@ -107,7 +107,7 @@ def _layout(facts: Facts, cls: Any, found: list[Norm]) -> Optional[dict[str, Any
     except NoMatch:
         return None
     # A width that no argument explains would be wrong for the model's other sizes.
-    if None in values.values() or str(values["width"]).isdigit():
+    if None in values.values() or not str(values["width"])[0].isalpha():
         return None
     return {"init": init, "values": values}
 
@@ -144,7 +144,7 @@ def _controls(
         vars(arguments[name])[field] = new
     else:
         arguments[name] = new
-    changed = inspect.BoundArguments(call.signature, arguments)  # type: ignore[arg-type]
+    changed = inspect.BoundArguments(call.signature, arguments)
     with torch.device("meta"):
         return observe(cls(*changed.args, **changed.kwargs)) in (new, None)
 
@@ -156,7 +156,13 @@ def _with_defaults(call: inspect.BoundArguments) -> dict[str, Any]:
 
 
 def _width(module: torch.nn.Module) -> Optional[int]:
-    return next((parameter.shape[0] for parameter in module.parameters()), None)
+    return next((parameter.shape[-1] for parameter in module.parameters()), None)
+
+
+def _shape(module: torch.nn.Module) -> Any:
+    """As an argument gives it: a width, or a tuple of heads and width."""
+    shapes = (tuple(parameter.shape) for parameter in module.parameters())
+    return next((shape if len(shape) > 1 else shape[0] for shape in shapes), None)
 
 
 def _first(facts: Facts, cls: type) -> str:

@@ -1,0 +1,84 @@
+"""Launching Triton kernels with little host time, which is what bounds decoding."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Optional
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .backend import INTERPRETED
+
+
+class Launch:
+    """A kernel with its `tl.constexpr` arguments and launch options fixed.
+
+    The kernel takes tensors, then scalars, then constants. After the first call this goes straight
+    to the compiled code, so list every integer scalar in the kernel's `do_not_specialize`.
+    A constant named `OVERLAP` is set here: see `take_turn`.
+    """
+
+    def __init__(self, kernel: Any, **settings: Any) -> None:
+        self.kernel = kernel
+        self.settings = settings
+        self.overlaps = "OVERLAP" in kernel.arg_names
+        if self.overlaps:
+            settings["OVERLAP"] = False
+        self.constants = [settings[name] for name in kernel.arg_names if name in settings]
+        self.compiled: dict[tuple, Any] = {}
+
+    def __call__(self, programs: int, tensors: Sequence[Optional[Tensor]], *scalars: float) -> None:
+        if INTERPRETED:
+            self.kernel[(programs,)](*tensors, *scalars, **self.settings)
+            return
+        pointers: list[Optional[int]] = []
+        traits: list[Any] = []  # all that Triton specialises on
+        for tensor in tensors:
+            if tensor is None:
+                pointers.append(None)
+                traits.append(None)
+            else:
+                pointer = tensor.data_ptr()
+                pointers.append(pointer)
+                traits += (tensor.get_device(), tensor.dtype, pointer % 16 == 0)
+        key, device = tuple(traits), traits[0]
+        compiled = self.compiled.get(key)
+        if compiled is not None and device == torch.cuda.current_device():
+            stream = triton.runtime.driver.active.get_current_stream(device)
+            compiled[programs, 1, 1](*pointers, *scalars, *self.constants, stream=stream)
+            return
+        devices = {str(tensor.device) for tensor in tensors if tensor is not None}
+        if len(devices) > 1:
+            raise RuntimeError(f"Expected tensors on one device, but found {sorted(devices)}.")
+        settings = {"enable_fp_fusion": True, **self.settings}
+        if self.overlaps and is_hopper(device):
+            settings.update(OVERLAP=True, launch_pdl=True)
+        with torch.cuda.device(device):
+            self.compiled[key] = self.kernel[(programs,)](*tensors, *scalars, **settings)
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    """On Hopper a kernel starts while the one before it runs: call this before any load."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)  # `triton.cdiv` takes microseconds
+
+
+@functools.cache
+def processor_count(device: int) -> int:
+    return 1 if INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
+def is_hopper(device: int) -> bool:
+    if INTERPRETED or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability(device)[0] == 9

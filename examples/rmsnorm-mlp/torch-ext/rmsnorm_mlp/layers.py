@@ -1,0 +1,71 @@
+"""The layers that Transformers loads.
+
+A kernel class holds only `forward`. Its `...Layout`, if it has one, owns the parameters.
+"""
+
+from torch import Tensor, nn
+
+from .layout import join_model, merged_linear
+from .mlp import activation_name, project
+from .norm_mlp import norm_project
+
+try:
+    from transformers import WeightConverter
+    from transformers.conversion_mapping import WeightRenaming
+
+    from .conversion import ConcatenateRows
+
+    HAS_TRANSFORMERS = True
+except ImportError:  # the package has to import without Transformers
+    HAS_TRANSFORMERS = False
+
+
+class RMSNormMLP(nn.Module):
+    """`mlp(post_attention_layernorm(x))`."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        hidden = norm_project(
+            hidden_states,
+            self.scale,
+            self.eps,
+            self.gate_up_proj,
+            self.activation,
+            gated=True,
+            cast_first=True,
+        )
+        return project(hidden, self.down_proj)
+
+
+class RMSNormMLPLayout(nn.Module):
+    """Built in place of `post_attention_layernorm`. Owns the parameters of both."""
+
+    if HAS_TRANSFORMERS:
+        # Literal patterns only: saving runs these rules backwards.
+        conversion_mapping = (
+            WeightRenaming("post_attention_layernorm.weight", "post_attention_layernorm.scale"),
+            WeightConverter(
+                ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+                "post_attention_layernorm.gate_up_proj.weight",
+                [ConcatenateRows()],
+            ),
+            WeightRenaming("mlp.down_proj.weight", "post_attention_layernorm.down_proj.weight"),
+        )
+
+    def __init__(self, norm: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.scale = norm.weight
+        self.eps = norm.variance_epsilon
+        self.gate_up_proj = merged_linear(mlp.gate_proj, mlp.up_proj, bias=False)
+        self.down_proj = mlp.down_proj
+        self.activation = activation_name(mlp.act_fn)
+        join_model(self, fusion=True)
+
+    @property
+    def weight(self) -> Tensor:
+        """The stock name, which Transformers reads."""
+        return self.scale
+
+    forward = RMSNormMLP.forward  # `train()` runs the Layout's own forward

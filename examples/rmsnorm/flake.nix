@@ -1,0 +1,12 @@
+{
+  description = "The rmsnorm kernel, for kernel-builder";
+
+  inputs.builder.url = "github:huggingface/kernels";
+
+  outputs =
+    { self, builder }:
+    builder.lib.genKernelFlakeOutputs {
+      inherit self;
+      path = ./.;
+    };
+}

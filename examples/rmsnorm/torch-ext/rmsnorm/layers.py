@@ -1,0 +1,48 @@
+"""The layers that Transformers loads.
+
+A kernel class holds only `forward`. Its `...Layout`, if it has one, owns the parameters.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from .norm import norm
+from .stock_names import accept_stock_names
+
+try:
+    from transformers.conversion_mapping import WeightRenaming
+
+    HAS_TRANSFORMERS = True
+except ImportError:  # the package has to import without Transformers
+    HAS_TRANSFORMERS = False
+
+
+class CustomRMSNorm(nn.Module):
+    """What `Qwen3RMSNorm` computes, in one launch."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return norm(hidden_states, self.scale, None, self.variance_epsilon, cast_first=True)
+
+
+class CustomRMSNormLayout(nn.Module):
+    """Built in place of `Qwen3RMSNorm`. Owns the parameters."""
+
+    if HAS_TRANSFORMERS:
+        # Literal patterns only: saving runs these rules backwards.
+        conversion_mapping = (WeightRenaming("norm.weight", "norm.scale"),)
+
+    def __init__(self, hidden_size, eps: float = 1e-06) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(hidden_size))
+        self.variance_epsilon = eps
+        accept_stock_names(self)
+
+    @property
+    def weight(self) -> Tensor:
+        """The stock name, which Transformers reads."""
+        return self.scale
+
+    forward = CustomRMSNorm.forward  # `train()` runs the Layout's own forward
