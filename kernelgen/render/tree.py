@@ -1,5 +1,6 @@
 """A project with no kernel yet, from the cookiecutter template and any of a team's own."""
 
+import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -73,9 +74,12 @@ def _bake(folder: Path, settings: Settings, run_hooks: bool) -> dict[str, bytes]
         "markdown": {key: as_text(value) for key, value in text.items()},
     }
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(generate_files(folder.resolve(), context, scratch, accept_hooks=run_hooks))
+        # pip leaves bytecode beside a template's Python files, which cookiecutter would render.
+        caches = shutil.ignore_patterns("__pycache__", ".ruff_cache", ".git")
+        template = shutil.copytree(folder, Path(scratch, "template"), ignore=caches)
+        root = Path(generate_files(template, context, Path(scratch, "out"), accept_hooks=run_hooks))
         return {
             path.relative_to(root).as_posix().removesuffix(".jinja"): path.read_bytes()
             for path in sorted(root.rglob("*"))
-            if path.is_file() and not {"__pycache__", ".ruff_cache"} & set(path.parts)
+            if path.is_file()
         }

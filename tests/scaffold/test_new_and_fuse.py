@@ -53,6 +53,7 @@ def test_selectors_as_people_type_them_give_the_same_project(cli, fusion_project
         (["new", "rmsnorm", "--backend", "cdua"], "Did you mean cuda?"),
         (["new", "rmsnorm", "--model", "gpt2"], "kernelgen new layernorm --model gpt2"),
         (["new", "my-op", "--replaces", "Qwen3MPL"], "Did you mean Qwen3MLP?"),
+        (["new", "layernorm", "--replaces", "LayerNorm", "--model", "llava"], "doesn't run"),
         (["new", "9 lives!", "--replaces", "MLP"], "can't name a kernel"),
         (["new", "my-op", "--replaces", "MLP", "--rename", "gate=g"], "Did you mean gate_proj?"),
         (["new", "my-op", "--replaces", "MLP", "--merge", "up_proj,down_proj=x"], "same input"),
@@ -132,6 +133,10 @@ def test_a_teams_template_is_laid_over_ours(cli):
         json.dumps({"name": "", "tag": "{{ cookiecutter.name }}!"})
     )
     (tree / "OWNERS").write_text("{{ cookiecutter.tag }} {{ cookiecutter.author }}")
+    (tree / "__pycache__").mkdir()
+    (tree / "__pycache__" / "x.pyc").write_bytes(
+        b"Text enough to be taken for a template" * 9 + b"\x89"
+    )
     cli("new", "rmsnorm", "--template", "team", "--author", "{{ 1 }}")
     assert Path("rmsnorm/OWNERS").read_text() == "rmsnorm! {{ 1 }}"
 

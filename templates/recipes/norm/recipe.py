@@ -76,6 +76,8 @@ def _match(facts: Facts, cls: type, kind: str) -> tuple[Norm, list[Norm]]:
     reached = isinstance if is_torch_class(cls) else lambda module, cls: type(module) is cls
     modules = [module for module in facts.modules.values() if reached(module, cls)]
     found = match_norms(modules)
+    if not facts.calls_of(cls):
+        raise NoMatch("it doesn't run on the twin's inputs, so nothing could prove a kernel")
     if found[0].kind != kind:
         raise NoMatch(f"it computes {found[0].kind}", "new", found[0].kind.lower())
     if any((_width(module) or 0) > MAX_WIDTH for module in modules):
