@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,20 @@ def test_selectors_as_people_type_them_give_the_same_project(cli, fusion_project
 def test_bad_input_names_the_fix_and_writes_nothing(cli, arguments, message):
     assert message in cli(*arguments, status=2).stderr
     assert not list(Path().iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_70b_model_takes_little_memory(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    LlamaConfig(**sizes, num_attention_heads=64, vocab_size=128256).save_pretrained(tmp_path)
+    # `scan` offers every class to every recipe, and tries each kernel that fits.
+    script = (
+        "import kernelgen, pathlib, sys; kernelgen.scan(sys.argv[1]);"
+        "print(pathlib.Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
+    )
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    peak = subprocess.check_output([sys.executable, "-c", script, tmp_path], env=environment)
+    assert int(peak) < 1_500_000  # kB
 
 
 def test_a_folder_in_the_way_is_left_alone(cli):

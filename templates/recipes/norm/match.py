@@ -1,5 +1,6 @@
 """Learning, by running it, which norm a module computes."""
 
+import math
 from dataclasses import dataclass
 from itertools import permutations, product
 from typing import Optional
@@ -17,7 +18,7 @@ from kernelgen.plan.probing import (
     seeded,
 )
 
-from . import reference
+from . import MAX_WIDTH, reference
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def match_norm(stock: nn.Module) -> Norm:
     if len(spans) > 1 or any(len(shape) not in (1, 3 - len(shapes)) for shape in shapes.values()):
         raise NoMatch("it isn't scaled by one row, or by one for each head")
     span = spans.pop() if spans else (48,)
+    if math.prod(span) > MAX_WIDTH:  # and probing a projection or an embedding takes gigabytes
+        raise NoMatch(f"it is wider than {MAX_WIDTH}")
     module = materialised(stock)
     with seeded():
         # Tiny rows show eps, a mean shows centring, and four dimensions show the axis.

@@ -20,7 +20,6 @@ from kernelgen.plan.probing import NoMatch, agreed, choose_class
 from kernelgen.plan.spec import KernelSpec, Request, Rule, ops
 from kernelgen.plan.stock_code import signature_of
 
-from . import MAX_WIDTH
 from .match import Norm, match_norms
 
 
@@ -80,8 +79,6 @@ def _match(facts: Facts, cls: type, kind: str) -> tuple[Norm, list[Norm]]:
         raise NoMatch("it doesn't run on the twin's inputs, so nothing could prove a kernel")
     if found[0].kind != kind:
         raise NoMatch(f"it computes {found[0].kind}", "new", found[0].kind.lower())
-    if any((_width(module) or 0) > MAX_WIDTH for module in modules):
-        raise NoMatch(f"it is wider than {MAX_WIDTH}")
     agreed([(n.centered, n.eps_attribute or n.eps) for n in found], "formula")
     weighted = [norm for norm in found if norm.weight] or found
     agreed([(n.offset, n.cast_first, n.weight) for n in weighted], "scaling")
