@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ CAPTURE_SECONDS = 0.01
 MOST_GRAPH_CALLS = 64
 MOST_REPEATS = 500
 RACE_SECONDS = 3.0  # slow cases get fewer rounds
-FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
+FEWEST_ROUNDS, MOST_ROUNDS = 6, 9
 OUT_OF_MEMORY = "out of memory"
 
 
@@ -62,13 +63,28 @@ def race(gpu: Gpu, entrants: Sequence[Entrant], rules: Rules) -> tuple[Figure, .
                 return (lane.figure(),)  # there is nothing to compare the others with
         seconds = sum(lane.seconds for lane in lanes if not lane.failure)
         rounds = min(max(int(RACE_SECONDS / max(seconds, 1e-9)), FEWEST_ROUNDS), MOST_ROUNDS)
-        # Each round starts one entrant later, so that none always follows the hottest.
-        for turn in range(rounds):
-            for lane in islice(cycle(lanes), turn, turn + len(lanes)):
-                if not lane.failure:
-                    with lane.attempt():
-                        lane.sample(gpu)
+        running = [lane for lane in lanes if not lane.failure]
+        for lane in (running[turn] for turn in turns(len(running), rounds)):
+            if not lane.failure:
+                with lane.attempt():
+                    lane.sample(gpu)
     return _fastest_of_each_name([lane.figure() for lane in lanes])
+
+
+def turns(entrants: int, rounds: int) -> Iterator[int]:
+    """Each entrant once a round. The next is the one that has least often followed the last.
+
+    A sample inherits the heat and the clock that the one before it left.
+    """
+    followers = [Counter[int]() for _ in range(entrants)]
+    last = entrants - 1
+    for _ in range(rounds):
+        waiting = list(range(entrants))
+        while waiting:
+            chosen = min(waiting, key=followers[last].__getitem__)
+            followers[last][chosen] += 1
+            waiting.remove(chosen)
+            yield (last := chosen)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

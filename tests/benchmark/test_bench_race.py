@@ -1,12 +1,23 @@
 """The race and its verdict, with made-up entrants and times."""
 
+from collections import Counter
+from itertools import pairwise
+
 import pytest
 import torch
 from bench_support import Cpu
 
 from kernelgen.benchmark import Case, Figure, Spread
 from kernelgen.benchmark.gpu import Graph, find_gpu
-from kernelgen.benchmark.race import Entrant, Rules, race, tensors_in
+from kernelgen.benchmark.race import (
+    FEWEST_ROUNDS,
+    MOST_ROUNDS,
+    Entrant,
+    Rules,
+    race,
+    tensors_in,
+    turns,
+)
 from kernelgen.benchmark.verdict import judge
 
 RULES = Rules(tensors_in, lambda _: 0.01)
@@ -56,6 +67,15 @@ def test_entrants_take_turns_in_a_changing_order():
     entrants = [entrant("stock", "stock", costing(1)), entrant("kernel", "kernel", costing(2))]
     race(gpu, entrants, Rules(tensors_in, lambda _: 0.01, graphs=False))
     assert gpu.turns[2:8] == [1, 2, 2, 1, 1, 2]
+
+
+@pytest.mark.parametrize("entrants", range(3, 9))
+@pytest.mark.parametrize("rounds", range(FEWEST_ROUNDS, MOST_ROUNDS + 1))
+def test_no_entrant_follows_one_other_in_most_of_its_samples(entrants, rounds):
+    order = list(turns(entrants, rounds))
+    for start in range(0, entrants * rounds, entrants):
+        assert sorted(order[start : start + entrants]) == list(range(entrants))
+    assert max(Counter(pairwise(order)).values()) <= rounds / 2
 
 
 @pytest.mark.parametrize(
