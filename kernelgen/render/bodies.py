@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..paths import RECIPES
-from .python import relative_imports
+from .python import formatted, relative_imports
 
 # These match a recipe to a model, or stand in for the build, and stay with kernelgen.
 _NOT_COPIED = {"recipe.py", "match.py", "_ops.py"}
@@ -16,7 +16,7 @@ _PLACEHOLDER = "starter"
 def python_bodies(ops: Mapping[str, str], backend: str, users: Iterable[str]) -> dict[str, str]:
     """The ops' modules, and the shared ones that they or `users` import, by path in a package."""
     files = {
-        f"{name}/{file}": _renamed(text, folder, name)
+        f"{name}/{file}": text if folder == name else formatted(_renamed(text, folder, name))
         for folder, name in ops.items()
         for file, text in _modules(RECIPES / folder, backend).items()
     }

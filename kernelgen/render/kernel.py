@@ -14,7 +14,7 @@ from ..plan.spec import KernelSpec
 from ..project import MANIFEST
 from .bodies import native_bodies, python_bodies
 from .markdown import add_items
-from .python import merge_layers, tidy
+from .python import formatted, merge_layers, tidy
 from .tree import Files
 
 _HEADER = '''"""The layers that Transformers loads.
@@ -63,7 +63,7 @@ def add_kernel(
         model=str(manifest["model"]).strip(),
         auto_class=auto_class,
     )
-    edited["CARD.md"] = _card(read("CARD.md"), spec, snippet)
+    edited["CARD.md"] = _card(read("CARD.md"), spec, formatted(snippet))
     if "README.md" in files:
         places = _places(spec, package, added, backend)
         edited["README.md"] = add_items(read("README.md"), "Where to edit", places)

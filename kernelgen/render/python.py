@@ -11,9 +11,14 @@ _IMPORTS = (ast.Import, ast.ImportFrom)
 _GUARD = "HAS_TRANSFORMERS"
 
 
+def formatted(source: str) -> str:
+    """Users' names decide where lines break, so no template can be formatted in advance."""
+    return _ruff(["format"], source)
+
+
 def tidy(source: str, module: str) -> str:
     """Formatted, with its imports sorted and the unused ones gone."""
-    return _ruff(["format"], _fix(source, module, "F401,I001"))
+    return formatted(_fix(source, module, "F401,I001"))
 
 
 def merge_layers(existing: str, addition: str, module: str) -> str:

@@ -17,6 +17,7 @@ from ..card import quoted
 from ..errors import UsageError, one_line
 from ..paths import TEMPLATES
 from .markdown import as_text
+from .python import formatted
 
 Files = Mapping[str, bytes]
 
@@ -37,7 +38,10 @@ class Settings:
 
 def render_tree(settings: Settings, template: str | None, trust_remote_code: bool) -> Files:
     """`template` is laid over ours, so it needs only the files that differ."""
-    files = _bake(TEMPLATES / "project", settings, run_hooks=False)
+    files = {
+        path: formatted(data.decode()).encode() if path.endswith(".py") else data
+        for path, data in _bake(TEMPLATES / "project", settings, run_hooks=False).items()
+    }
     if template is None:
         return files
     if is_repo_url(template) and not trust_remote_code:
