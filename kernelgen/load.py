@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from typing import Any
 
 from .adapters import apply_adapter, read_adapter
@@ -51,7 +52,7 @@ def from_pretrained(
         raise KernelgenError(
             f"With these kernels, {min(info['missing_keys'])} is left unloaded and the "
             f"checkpoint's {min(info['unexpected_keys'])} unused.",
-            f"Find out why: kernelgen check --model {source.name}",
+            f"Find out why: kernelgen check --model {shlex.quote(source.name)}",
         )
     if trained:
         stock = build_skeleton(source).model
@@ -73,5 +74,5 @@ def _refuse_another_models_package(package: Package, source: ModelSource) -> Non
     if fault := try_on_twin(package, twin):
         raise Refused(
             f"These kernels don't fit {source.name}: {fault}.",
-            f"Write ones that do: kernelgen optimize {source.name}",
+            f"Write ones that do: kernelgen optimize {shlex.quote(source.name)}",
         )

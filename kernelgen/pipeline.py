@@ -84,7 +84,7 @@ def _fill(empty: Draft, offered: Sequence[Candidate]) -> tuple[Draft, dict[str, 
         name = empty.facts.source.name
         raise Refused(
             f"No recipe gives {name} a kernel that is both right and faster.",
-            f"See why: kernelgen scan {empty.facts.typed}",
+            f"See why: {empty.facts.scan_command}",
         )
     return draft, chosen
 

@@ -50,7 +50,7 @@ def find_chain(facts: Facts, parent: str, names: Sequence[str]) -> Chain:
     """The chain that these children of `parent` form in every layer, or else a refusal."""
 
     def refuse(reason: str, fix: str = "") -> Refused:
-        scan = f"See what can be fused: kernelgen scan {facts.typed or facts.model_type}"
+        scan = f"See what can be fused: {facts.scan_command}"
         joined = " with ".join(names)
         return Refused(f"Can't fuse {joined} in {facts.model_type}: {reason}.", fix or scan)
 

@@ -87,6 +87,10 @@ class Facts:
         model = ["--model", self.typed] if self.typed else []
         return shlex.join(["kernelgen", *words, *model])
 
+    @property
+    def scan_command(self) -> str:
+        return shlex.join(["kernelgen", "scan", self.typed or self.model_type])
+
 
 def pattern_of(path: str) -> str:
     """`model.layers.*.mlp` for `model.layers.3.mlp`."""

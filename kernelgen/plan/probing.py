@@ -96,8 +96,9 @@ def choose_class(
             reasons[cls.__name__] = reason
     likely = [name for name in reasons if replaces or hint in name.lower()]
     if not likely:
-        scan = f"kernelgen scan {facts.typed or facts.model_type}"
-        raise Refused(f"{facts.model_type} has no {what}.", f"See what it has: {scan}")
+        raise Refused(
+            f"{facts.model_type} has no {what}.", f"See what it has: {facts.scan_command}"
+        )
     why, *command = reasons[likely[0]].args
     command = command or ["new", "my-op", "--replaces", likely[0]]
     raise Refused(

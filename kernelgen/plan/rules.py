@@ -45,7 +45,7 @@ def require_for_class(facts: Facts, cls: type, local: Sequence[Rule]) -> tuple[R
         raise Refused(
             f"The weights of {cls.__name__} can't be told from other modules' by the ends of "
             "their names, so moving them would corrupt the checkpoint.",
-            "Leave its parameters where they are.",
+            f"See the kernels that leave them in place: {facts.scan_command}",
         )
     return rules
 

@@ -69,7 +69,7 @@ def resolve_siblings(facts: "Facts", selectors: Sequence[Selector]) -> tuple[str
         )
         raise UsageError(
             f"Only children of one parent can be fused: {', '.join(homes)}.",
-            f"See what can be: kernelgen scan {facts.typed or facts.model_type}",
+            f"See what can be: {facts.scan_command}",
         )
     running = {pattern_of(call.path) for call in facts.calls}
     parents = [parent for parent in parents if parent in running] or parents

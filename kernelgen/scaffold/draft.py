@@ -86,7 +86,7 @@ class Draft:
                 return draft
             faults.append(fault)
         beside = ", beside the project's other kernels" if self.uses else ""
-        scan = f"kernelgen scan {self.facts.typed or self.facts.model_type}"
+        scan = self.facts.scan_command
         raise Refused(
             f"{spec.layer} doesn't reproduce {self.facts.model_type}{beside}: {faults[0]}.",
             "See if those pass alone: kernelgen check" if self.uses else f"See what fits: {scan}",

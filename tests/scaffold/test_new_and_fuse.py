@@ -1,12 +1,13 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 
 import kernelgen
 from kernelgen.builder.store import read_tree
@@ -73,6 +74,14 @@ def test_selectors_as_people_type_them_give_the_same_project(cli, fusion_project
 def test_bad_input_names_the_fix_and_writes_nothing(cli, arguments, message):
     assert message in cli(*arguments, status=2).stderr
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("arguments", [["new", "layernorm"], ["fuse", "*.q_norm", "*.mlp"]])
+def test_a_suggested_command_quotes_the_model(cli, arguments):
+    folder = "./Jo's $model; v2"
+    Qwen3Config().save_pretrained(folder)
+    suggestion = cli(*arguments, "--model", folder, status=2).stderr.partition("kernelgen ")[2]
+    assert shlex.split(suggestion)[-1] == folder
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -170,6 +179,14 @@ def test_a_teams_template_is_laid_over_ours(cli):
     assert "--trust-remote-code" in cli(*from_url, status=2).stderr
     cli(*from_url, "--trust-remote-code")
     assert Path("other/OWNERS").read_text() == "rmsnorm! "
+
+
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+@pytest.mark.parametrize("name", ["op", "an-op-with-a-name-that-is-long-enough-to-break-its-lines"])
+def test_code_is_clean_whatever_the_length_of_its_name(tmp_path, name, backend):
+    root = kernelgen.new(name, replaces="MLP", backend=backend, out=tmp_path / "project").root
+    for command in (["check"], ["format", "--check"]):
+        subprocess.run([sys.executable, "-m", "ruff", *command], cwd=root, check=True)
 
 
 def test_every_recipe_writes_clean_code_and_tests_that_pass(tmp_path):

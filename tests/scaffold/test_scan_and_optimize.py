@@ -44,7 +44,8 @@ def test_optimize_delivers_a_checked_package(cli, tmp_path):
             (model, "norm-mlp attention rmsnorm")
             for model in ("llama", "mistral", "qwen2", "qwen3")
         ),
-        *((model, "norm-mlp attention rmsnorm") for model in ("gemma2", "gemma3", "phi3")),
+        *((model, "norm-mlp attention rmsnorm") for model in ("gemma2", "gemma3_text", "phi3")),
+        ("gemma3", "norm-mlp rope rmsnorm"),  # its vision tower has q, k and v of the same names
         ("olmo2", "gated-mlp attention rmsnorm"),
         ("qwen3_moe", "attention rmsnorm"),
         ("gpt2", "norm-mlp layernorm"),
