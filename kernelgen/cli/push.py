@@ -72,7 +72,7 @@ def push(
 def _summary(pushed: "Push") -> str:
     target = f"{pushed.repo_id} v{pushed.version}"
     if pushed.status == "pull-request":
-        return f"Opened a pull request against {target}: {pushed.url}"
+        return f"Proposed as a pull request against {target}: {pushed.url}"
     if pushed.status == "dry-run":
         files = {"add": pushed.added, "change": pushed.changed, "delete": pushed.deleted}
         lines = [f"  {verb:6} {path}" for verb, paths in files.items() for path in paths]

@@ -1,9 +1,11 @@
 """One kernel repo on the Hub. Every call is safe to repeat, and is retried."""
 
 import hashlib
+import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from heapq import nlargest
 from pathlib import Path
 
 from huggingface_hub import (
@@ -20,7 +22,10 @@ from ..builder.variant import Files
 from ..errors import UsageError
 from .failures import LOG_IN, Conflict, HubError, retrying
 
+log = logging.getLogger(__name__)
+
 KERNEL = "kernel"
+RECENT_PULL_REQUESTS = 10  # each costs a request to compare
 _MAY_NOT_CREATE = (
     'Ask for "Kernels Creation" at https://huggingface.co/settings/account. '
     "The token must also be able to write, as that owner."
@@ -197,15 +202,18 @@ class Remote:
         return made
 
     def propose(self, branch: str, parent: Commit, changes: Changes, message: str) -> str:
-        """Open one pull request against `branch`, and return its URL."""
-        earlier = self._pull_requests()
+        """The URL of a pull request with these changes, opened unless a recent one has them."""
 
         def landed() -> str | None:
-            for number, sha in self._pull_requests().items():
-                if number not in earlier and self.commit_at(sha).results_from(parent, changes):
+            for number, sha in nlargest(RECENT_PULL_REQUESTS, self._pull_requests().items()):
+                if self.commit_at(sha).results_from(parent, changes):
                     return f"{self.url}/discussions/{number}"
             return None
 
+        # The client can't ask whether a kernel repo's pull request is open.
+        if url := landed():
+            log.warning("%s has this change already. If it is closed, reopen it there.", url)
+            return url
         return retrying(
             f"open a pull request on {self.repo_id}",
             lambda: str(self._send(branch, parent, changes, message, create_pr=True).pr_url),
@@ -222,14 +230,14 @@ class Remote:
             return
         self.repo_id, self.exists, self.private = info.id, True, bool(info.private)
 
-    def _pull_requests(self) -> dict[str, str]:
+    def _pull_requests(self) -> dict[int, str]:
         refs = retrying(
             f"list the pull requests of {self.repo_id}",
             lambda: self.api.list_repo_refs(
                 self.repo_id, repo_type=KERNEL, include_pull_requests=True
             ),
         )
-        return {pr.ref.rpartition("/")[2]: pr.target_commit for pr in refs.pull_requests or ()}
+        return {int(pr.ref.rpartition("/")[2]): pr.target_commit for pr in refs.pull_requests or ()}
 
     def _send(
         self, branch: str, parent: Commit, changes: Changes, message: str, create_pr: bool = False

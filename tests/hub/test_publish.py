@@ -154,6 +154,16 @@ def test_a_stranger_opens_a_pull_request(hub, old, new):
     assert send(old, create_pr=True).status == "unchanged"
 
 
+def test_the_same_change_opens_no_second_pull_request(hub, old, new, caplog):
+    send(old)
+    repo = hub.repo(REPO)
+    repo.pull_requests += [repo.branches["v1"]] * 11  # other people's
+    urls = {send(new, create_pr=True).url for _ in range(2)}
+    assert urls == {f"{hub.url}/kernels/{REPO}/discussions/12"}
+    assert len(repo.pull_requests) == 12
+    assert caplog.text.count("has this change already") == 1
+
+
 def test_a_pull_request_needs_the_version(hub, old):
     with pytest.raises(UsageError, match="has no v1"):
         send(old, create_pr=True)
