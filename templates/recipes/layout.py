@@ -39,11 +39,12 @@ def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
     builders = [module for module in _under_construction() if module is not layout]
     parent = builders[0] if fusion and builders else layout
     accept_stock_names(layout, parent)
-    for model in builders:
-        if hasattr(model, "base_model_prefix"):
-            _keep_whole(model, type(parent))
-            _move_plan(model.config, moves_of(layout))
-            _register_rules(model, layout)
+    models = [module for module in builders if hasattr(module, "base_model_prefix")]
+    for model in models:
+        _keep_whole(model, type(parent))
+        _move_plan(model.config, moves_of(layout))
+    if models:
+        _register_rules(models, layout)
 
 
 def _under_construction() -> list[Any]:
@@ -56,20 +57,25 @@ def _under_construction() -> list[Any]:
     return modules
 
 
-def _register_rules(model: Any, layout: nn.Module) -> None:
-    """Rules are registered for the class's model type and looked up by the config's.
+def _register_rules(models: list[Any], layout: nn.Module) -> None:
+    """Give the outermost model those rules of `layout` that none of `models` would find.
 
-    The two differ for models that borrow another's class, as InternLM3 does Llama's.
+    Transformers registers them for the class's model type, but looks first under the class's name,
+    as for ViT, and then under the config's type, which differs where InternLM3 borrows Llama's.
     """
     from transformers import conversion_mapping as registry
 
-    model_type = model.config.model_type
-    if model_type != model.config_class.model_type:
-        rules = registry.get_checkpoint_conversion_mapping(model_type) or []
-        known = [rule.source_patterns for rule in rules]
-        ours = getattr(layout, "conversion_mapping", ())
-        rules += [rule for rule in ours if rule.source_patterns not in known]
-        registry.register_checkpoint_conversion_mapping(model_type, rules, overwrite=True)
+    def look_up(model: Any) -> tuple[str, list[Any]]:
+        for key in (type(model).__name__, model.config.model_type):
+            if (rules := registry.get_checkpoint_conversion_mapping(key)) is not None:
+                return key, rules
+        return key, []
+
+    known = [rule.source_patterns for model in models for rule in look_up(model)[1]]
+    ours = getattr(layout, "conversion_mapping", ())
+    if unseen := [rule for rule in ours if rule.source_patterns not in known]:
+        key, rules = look_up(models[-1])
+        registry.register_checkpoint_conversion_mapping(key, rules + unseen, overwrite=True)
 
 
 def _keep_whole(model: Any, cls: type) -> None:
