@@ -28,6 +28,7 @@ GROUPS = {
         "decode",
         "train",
         "sharded",
+        "reload",
         "save",
         "caveats",
         "real-weights",

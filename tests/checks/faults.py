@@ -103,6 +103,10 @@ FAULTS = [
           (LAYERS, "super().__init__()",
            "@\n        open(f'{mlp.config.name_or_path}/model.safetensors').close()"),
           project=FUSION),
+    fault("rule-matches-its-own-result", "reload", "second load",
+          (LAYERS, '"norm.scale"', '"norm.norm.weight"'),
+          (LAYERS, "self.scale = …", "self.norm = nn.RMSNorm(hidden_size)"),
+          *[(LAYERS, "self.scale", "self.norm.weight")] * 2),
     fault("card-hides-a-limit", "caveats", "pickle", ("CARD.md", "pickle", "copie"),
           project=FUSION),
     # Falling back.

@@ -3,13 +3,13 @@
 import pytest
 from kernelgen.recipes.layout import require_stock_arguments
 from torch import nn
-from transformers import CohereConfig
+from transformers import CohereConfig, ViTConfig
 
 import kernelgen
 from kernelgen.model import build_twin, resolve_model
 from kernelgen.project import open_project
 
-FAST = ["weights", "kernel-ran", "logits", "decode", "train", "save"]
+FAST = ["weights", "kernel-ran", "logits", "decode", "train", "reload", "save"]
 
 
 def assert_passes(root):
@@ -57,6 +57,15 @@ def test_the_norm_and_the_fusion(model, norm, pair, tmp_path):
 )
 def test_a_module_with_no_recipe(options, tmp_path):
     assert_passes(kernelgen.new("my-op", out=tmp_path, **options).root)
+
+
+def test_a_fusion_follows_the_rules_of_an_inner_model(tmp_path):
+    """ViT's checkpoints have old names, which the model inside the classifier converts."""
+    ViTConfig(architectures=["ViTForImageClassification"]).save_pretrained(tmp_path / "model")
+    where = {"model": tmp_path / "model", "out": tmp_path / "kernel"}
+    root = kernelgen.fuse(["layernorm_after", "mlp"], **where).root
+    assert open_project(root).kernels[0].recipe == "norm-mlp"
+    assert_passes(root)
 
 
 def test_a_norm_with_a_row_for_each_head(tmp_path):

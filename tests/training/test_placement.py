@@ -4,7 +4,12 @@ import copy
 
 import pytest
 import torch
+from kernels import Mode
+from safetensors.torch import load_file
 from tiny_models import TOKENS, assert_close, logits
+
+from kernelgen.package import open_package
+from kernelgen.patching import LocalKernelConfig, isolated
 
 
 @pytest.mark.parametrize("name", ["fused", "replaced"])
@@ -37,6 +42,23 @@ def test_models_with_and_without_kernels_share_a_process(cases):
     assert last.state_dict().keys() == first.state_dict().keys()
     assert (last.tp_plan, last._no_split_modules) == (first.tp_plan, first._no_split_modules)
     assert type(last.config).base_model_tp_plan == plan
+
+
+@pytest.mark.parametrize("name", ["fused", "kept", "replaced", "biased", "chain"])
+def test_stock_transformers_loads_the_same_kernels_again(cases, tmp_path, name):
+    """As for a policy and its reference model. Each load registers the rules once more."""
+    case = cases(name)
+    stock, package = case.stock(), open_package(case.project)
+    with isolated(package.uses):
+        for _ in range(3):
+            config = LocalKernelConfig(package, Mode.INFERENCE)
+            model = type(stock).from_pretrained(
+                case.checkpoint, use_kernels=True, kernel_config=config
+            )
+            assert_close(logits(model), logits(stock))
+            model.save_pretrained(tmp_path)
+            saved = load_file(tmp_path / "model.safetensors")
+            torch.testing.assert_close(saved, dict(stock.state_dict()), rtol=0, atol=0)
 
 
 def test_a_merged_weight_in_bytes_is_not_split_into_a_corrupt_checkpoint(cases, tmp_path):

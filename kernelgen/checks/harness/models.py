@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from kernels import Mode
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ... import internals
 from ...errors import Refused, one_line
 from ...model import build_twin
-from ...patching import isolated, load_with_kernels
+from ...patching import LocalKernelConfig, isolated, load_with_kernels
 from .tensors import Tensors, poisoned_memory
 from .verdict import Failed, StockFailed, by_stock, failing_as, root_cause, shared
 
@@ -64,6 +65,19 @@ class Models:
                 subject.loadable,
                 **self._defaults() | kwargs,
             )
+
+    def load_twice(self) -> Any:
+        """The second of two models, with nothing undone in between, as in a user's process."""
+        subject, package = self.subject, self.subject.loadable
+        with failing_as(_WONT_LOAD, subject.package), poisoned_memory(), isolated(package.uses):
+            for _ in range(2):
+                model = subject.source.model_class.from_pretrained(
+                    self.checkpoint,
+                    use_kernels=True,
+                    kernel_config=LocalKernelConfig(package, Mode.FALLBACK),
+                    **self._defaults(),
+                )
+        return model
 
     def _defaults(self) -> dict[str, Any]:
         placed = {"device_map": self.subject.device} if self.subject.gpu else {}

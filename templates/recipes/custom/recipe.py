@@ -12,6 +12,7 @@ from torch import nn
 from kernelgen.card import Use
 from kernelgen.errors import Refused, UsageError, suggest
 from kernelgen.model import Call
+from kernelgen.paths import RECIPES
 from kernelgen.plan import limits, rules
 from kernelgen.plan import stock_code as code
 from kernelgen.plan.catalog import Recipe
@@ -22,18 +23,8 @@ from kernelgen.plan.probing import NoMatch
 from kernelgen.plan.spec import KernelSpec, Request, Rule
 
 # Modules that a package has or may gain, which an op of the same name would hide.
-_TAKEN = {
-    "layers",
-    "layout",
-    "runtime",
-    "backend",
-    "launch",
-    "conversion",
-    "stock_names",
-    "torch",
-    "nn",
-}
-_TAKEN |= {"norm", "mlp", "norm_mlp", "attention", "rope", "kernel", "reference", "opaque"}
+_TAKEN = {path.stem for path in RECIPES.iterdir()}
+_TAKEN |= {"layers", "kernel", "reference", "opaque", "torch", "nn"}
 
 
 def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:

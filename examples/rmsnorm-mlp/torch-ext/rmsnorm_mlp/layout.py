@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .rule_registry import register_once
 from .stock_names import Move, accept_stock_names, moves_of
 
 
@@ -44,7 +45,7 @@ def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
         _keep_whole(model, type(parent))
         _move_plan(model.config, moves_of(layout))
     if models:
-        _register_rules(models, layout)
+        register_once(getattr(layout, "conversion_mapping", ()), models)
 
 
 def _under_construction() -> list[Any]:
@@ -55,27 +56,6 @@ def _under_construction() -> list[Any]:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back
     return modules
-
-
-def _register_rules(models: list[Any], layout: nn.Module) -> None:
-    """Give the outermost model those rules of `layout` that none of `models` would find.
-
-    Transformers registers them for the class's model type, but looks first under the class's name,
-    as for ViT, and then under the config's type, which differs where InternLM3 borrows Llama's.
-    """
-    from transformers import conversion_mapping as registry
-
-    def look_up(model: Any) -> tuple[str, list[Any]]:
-        for key in (type(model).__name__, model.config.model_type):
-            if (rules := registry.get_checkpoint_conversion_mapping(key)) is not None:
-                return key, rules
-        return key, []
-
-    known = [rule.source_patterns for model in models for rule in look_up(model)[1]]
-    ours = getattr(layout, "conversion_mapping", ())
-    if unseen := [rule for rule in ours if rule.source_patterns not in known]:
-        key, rules = look_up(models[-1])
-        registry.register_checkpoint_conversion_mapping(key, rules + unseen, overwrite=True)
 
 
 def _keep_whole(model: Any, cls: type) -> None:
