@@ -1,6 +1,7 @@
 """Where a kernel goes, and writing it there so that nothing is lost or left half done."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,6 +11,8 @@ from pathlib import Path
 from ..builder.store import write_tree
 from ..errors import UsageError, suggest
 from ..project import BACKENDS, MANIFEST, Project, StrPath, enclosing_project, open_project
+
+_IMPORTED_BY_TESTS = {"accuracy", "kernels", "numpy", "pytest", "torch", "transformers", "triton"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Destination:
     def named(self, name: str) -> "Destination":
         if self.name and self.root:
             return self
+        _refuse_a_modules_name(name)
         root = self.root or Path(name).resolve()
         if self.root is None:
             _refuse_if_in_the_way(root)
@@ -75,7 +79,7 @@ def find_destination(out: StrPath | None, name: str | None, options: Options) ->
         return Destination(root, project.name, project, project.backend, options)
     if root:
         _refuse_if_in_the_way(root)
-    destination = Destination(root, name if root else None, None, backend or "triton", options)
+    destination = Destination(root, None, None, backend or "triton", options)
     return destination.named(name) if name else destination
 
 
@@ -109,6 +113,15 @@ def refuse_collisions(root: Path, files: Mapping[str, bytes], replacing: set[str
         raise UsageError(
             f"These are in the way: {', '.join(map(str, sorted(blocking)))}.",
             "Move them, or choose another folder with --out.",
+        )
+
+
+def _refuse_a_modules_name(name: str) -> None:
+    """A project's tests import it by its name."""
+    if (module := name.replace("-", "_")) in sys.stdlib_module_names | _IMPORTED_BY_TESTS:
+        raise UsageError(
+            f"A project named {name} would clash with the Python module {module}.",
+            f"Choose another name, such as my-{name}.",
         )
 
 

@@ -56,6 +56,8 @@ def test_selectors_as_people_type_them_give_the_same_project(cli, fusion_project
         (["new", "rmsnorm", "--model", "gpt2"], "kernelgen new layernorm --model gpt2"),
         (["new", "my-op", "--replaces", "Qwen3MPL"], "Did you mean Qwen3MLP?"),
         (["new", "layernorm", "--replaces", "LayerNorm", "--model", "llava"], "doesn't run"),
+        (["new", "copy", "--replaces", "MLP"], "such as my-copy"),
+        ([*FUSE, "--name", "Torch", "--out", "elsewhere"], "the Python module torch"),
         (["new", "9 lives!", "--replaces", "MLP"], "can't name a kernel"),
         (["new", "my-op", "--replaces", "MLP", "--rename", "gate=g"], "Did you mean gate_proj?"),
         (["new", "my-op", "--replaces", "MLP", "--merge", "up_proj,down_proj=x"], "same input"),
