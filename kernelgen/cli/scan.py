@@ -21,7 +21,8 @@ def scan(
         typer.echo(json.dumps(asdict(found), indent=2))
         return
     ready = [finding for finding in found.findings if finding.recipe]
-    others = [finding for finding in found.findings if not finding.recipe]
+    # An encoder and its decoder often give the same line.
+    others = list({(f.target, f.reason): f for f in found.findings if not f.recipe}.values())
     for title, findings in (("Recipes that fit", ready), ("No recipe", others)):
         if findings:
             typer.secho(f"{title}:", bold=True)
