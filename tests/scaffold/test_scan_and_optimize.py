@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 import torch
+from transformers import Gemma3TextConfig
 
 import kernelgen
 from kernelgen.project import open_project
@@ -28,7 +29,9 @@ def test_scan_measures_shares_on_a_gpu():
 
 
 def test_optimize_delivers_a_checked_package(cli, tmp_path):
-    printed = cli("optimize", "gemma3_text").stdout
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 512}
+    Gemma3TextConfig(**sizes).save_pretrained("gemma3_text")
+    printed = cli("optimize", "./gemma3_text").stdout
     project = open_project(tmp_path / "gemma3-text-kernels")
     assert {kernel.recipe for kernel in project.kernels} == {"norm-mlp", "attention", "rmsnorm"}
     assert "kernelgen push OWNER/REPO gemma3-text-kernels" in printed
