@@ -6,6 +6,8 @@ from kernelgen.recipes.norm.reference import norm
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
+pytestmark = pytest.mark.xdist_group("cuda-bodies")  # one worker, so that it compiles once
+
 
 def compare_activation(bodies, kind, x, up=None, gated=False):
     assert_matches(

@@ -6,6 +6,8 @@ from accuracy import DEVICE, assert_matches, random
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
+pytestmark = pytest.mark.xdist_group("cuda-bodies")  # one worker, so that it compiles once
+
 
 def compare(bodies, x, weight, bias=None, eps=1e-6, **variant):
     pair = (bodies.norm.norm, bodies.norm.reference.norm)

@@ -25,6 +25,8 @@ GPU = torch.cuda.is_available()
 ARCH = "{}.{}".format(*torch.cuda.get_device_capability()) if GPU else "9.0"
 DEFAULT_ARCHS = '["8.0", "8.9", "9.0", "10.0+PTX"]'
 
+pytestmark = pytest.mark.xdist_group("cuda-projects")  # one worker, so that it compiles once
+
 
 def replace(path, old, new):
     assert old in path.read_text()

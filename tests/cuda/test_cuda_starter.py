@@ -2,6 +2,8 @@ import pytest
 import torch
 from accuracy import random
 
+pytestmark = pytest.mark.xdist_group("cuda-bodies")  # one worker, so that it compiles once
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(), (0, 8), (3, 7), (3, 12), (3, 37, 128)], ids=str)

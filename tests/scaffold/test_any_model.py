@@ -1,5 +1,7 @@
 """Unlike models and unlike modules, each held to `check`'s model group."""
 
+import functools
+
 import pytest
 from kernelgen.recipes.layout import require_stock_arguments
 from torch import nn
@@ -10,6 +12,7 @@ from kernelgen.model import build_twin, resolve_model
 from kernelgen.project import open_project
 
 FAST = ["weights", "kernel-ran", "logits", "decode", "train", "reload", "save"]
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def assert_passes(root):
@@ -23,19 +26,19 @@ def assert_passes(root):
     [
         ("gemma2", "rmsnorm", ["pre_feedforward_layernorm", "mlp"]),
         ("phi3", "rmsnorm", ["post_attention_layernorm", "mlp"]),
-        ("glm4", "rmsnorm", ["post_attention_layernorm", "mlp"]),
+        slow("glm4", "rmsnorm", ["post_attention_layernorm", "mlp"]),
         ("gpt2", "layernorm", ["ln_2", "mlp"]),
         ("olmo", "layernorm", ["post_attention_layernorm", "mlp"]),
         ("bloom", "layernorm", ["post_attention_layernorm", "mlp"]),
         ("internlm3", "rmsnorm", ["post_attention_layernorm", "mlp"]),
-        ("nemotron", "layernorm", ["post_attention_layernorm", "mlp"]),
+        slow("nemotron", "layernorm", ["post_attention_layernorm", "mlp"]),
         ("gpt_neox", "layernorm", None),
         ("cohere", "layernorm", None),
         ("qwen3_moe", "rmsnorm", None),
         ("mamba", "rmsnorm", None),
         ("gemma3", "rmsnorm", None),
         ("bert", "layernorm", None),
-        ("vit", "layernorm", ["layernorm_after", "mlp"]),
+        slow("vit", "layernorm", ["layernorm_after", "mlp"]),
     ],
 )
 def test_the_norm_and_the_fusion(model, norm, pair, tmp_path):

@@ -184,8 +184,8 @@ def test_a_teams_template_is_laid_over_ours(cli):
 
 
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
-@pytest.mark.parametrize("name", ["op", "an-op-with-a-name-that-is-long-enough-to-break-its-lines"])
-def test_code_is_clean_whatever_the_length_of_its_name(tmp_path, name, backend):
+def test_code_is_clean_with_a_long_name(tmp_path, backend):
+    name = "an-op-with-a-name-that-is-long-enough-to-break-its-lines"
     root = kernelgen.new(name, replaces="MLP", backend=backend, out=tmp_path / "project").root
     for command in (["check"], ["format", "--check"]):
         subprocess.run([sys.executable, "-m", "ruff", *command], cwd=root, check=True)

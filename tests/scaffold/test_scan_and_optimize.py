@@ -30,7 +30,8 @@ def test_scan_measures_shares_on_a_gpu():
 
 def test_optimize_delivers_a_checked_package(cli, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 512}
-    Gemma3TextConfig(**sizes).save_pretrained("gemma3_text")
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    Gemma3TextConfig(**sizes, **heads).save_pretrained("gemma3_text")
     printed = cli("optimize", "./gemma3_text").stdout
     project = open_project(tmp_path / "gemma3-text-kernels")
     assert {kernel.recipe for kernel in project.kernels} == {"norm-mlp", "attention", "rmsnorm"}

@@ -17,10 +17,13 @@ RUNS = [
 ]
 each_run = pytest.mark.parametrize(("name", "engine"), RUNS)
 
-pytestmark = pytest.mark.skipif(
-    torch.accelerator.current_accelerator() is not None,
-    reason="Transformers shards over the accelerator that torch was built for",
-)
+pytestmark = [
+    pytest.mark.xdist_group("ranks"),  # one worker, so that the ranks run once
+    pytest.mark.skipif(
+        torch.accelerator.current_accelerator() is not None,
+        reason="Transformers shards over the accelerator that torch was built for",
+    ),
+]
 
 
 @pytest.fixture(scope="module")
