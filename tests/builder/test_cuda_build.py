@@ -129,7 +129,7 @@ def test_a_missing_host_compiler_says_what_to_install(root, monkeypatch):
 
 
 @pytest.mark.skipif(platform.libc_ver()[1] < "2.30", reason="needs a glibc that has gettid")
-def test_push_refuses_a_binary_that_needs_a_new_glibc(root, tmp_path, compiled, caplog):
+def test_push_refuses_a_new_glibc_unless_told(root, tmp_path, compiled, caplog):
     source = "#include <unistd.h>\nint host() { return gettid(); }\n"
     kernelgen.build(write(root, {"csrc/host.cpp": source, "CARD.md": ""}))
     assert "needs GLIBC_2.30" in caplog.text
@@ -137,3 +137,6 @@ def test_push_refuses_a_binary_that_needs_a_new_glibc(root, tmp_path, compiled, 
         with pytest.raises(KernelgenError, match=r"(?s)GLIBC_2\.30.*conda.*--allow-unportable"):
             kernelgen.push("owner/small-one", root)
         assert not hub.writes
+        # Told to, it goes on to the check, which needs the model that this project lacks.
+        with pytest.raises(KernelgenError, match=r"model-config\.json is missing"):
+            kernelgen.push("owner/small-one", root, allow_unportable=True)
