@@ -61,9 +61,9 @@ def race(gpu: Gpu, entrants: Sequence[Entrant], rules: Rules) -> tuple[Figure, .
                     lane.capture(gpu, referee)
             if lane.failure and lane.entrant.role == "stock":
                 return (lane.figure(),)  # there is nothing to compare the others with
-        seconds = sum(lane.seconds for lane in lanes if not lane.failure)
-        rounds = min(max(int(RACE_SECONDS / max(seconds, 1e-9)), FEWEST_ROUNDS), MOST_ROUNDS)
         running = [lane for lane in lanes if not lane.failure]
+        seconds = sum(lane.seconds for lane in running)
+        rounds = min(max(int(RACE_SECONDS / max(seconds, 1e-9)), FEWEST_ROUNDS), MOST_ROUNDS)
         for lane in (running[turn] for turn in turns(len(running), rounds)):
             if not lane.failure:
                 with lane.attempt():

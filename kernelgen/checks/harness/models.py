@@ -1,6 +1,7 @@
 """A twin saved as a checkpoint, then loaded twice: as stock, and with the package."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,8 @@ from ... import internals
 from ...errors import Refused, one_line
 from ...model import build_twin
 from ...patching import LocalKernelConfig, isolated, load_with_kernels
-from .tensors import Tensors, poisoned_memory
-from .verdict import Failed, StockFailed, by_stock, failing_as, root_cause, shared
+from .tensors import Tensors, poisoned_memory, same_bits
+from .verdict import Failed, StockFailed, by_stock, failing_as, root_cause, shared, some
 
 if TYPE_CHECKING:
     from .subject import Subject
@@ -111,6 +112,21 @@ class Models:
                 "conversion_mapping lacks a rule, or a broader rule comes first and takes the key.",
             )
         return model
+
+    def require_same_weights(
+        self, step: str, load: Callable[[], Any], fault: str, cause: str
+    ) -> int:
+        """The number of tensors in `load()`, all equal to `kernel`'s. `fault` takes the others."""
+        expected = self.kernel.state_dict()
+        self.subject.step(step)
+        try:
+            found = load().state_dict()
+        except Failed as failure:
+            failure.cause = cause
+            raise
+        if differing := [name for name in expected if not same_bits(found[name], expected[name])]:
+            raise Failed(fault.format(some(differing)), cause)
+        return len(expected)
 
     def inputs(self, batch: int, tokens: int) -> Tensors:
         made = self.twin.inputs(batch, tokens, self.subject.options.seed)
