@@ -1,12 +1,13 @@
 """Loading a checkpoint with a package's kernels through the real `from_pretrained`."""
 
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kernels import LocalLayerRepository, Mode, replace_kernel_forward_from_hub
+from kernels import LocalLayerRepository, Mode, get_local_kernel, replace_kernel_forward_from_hub
 from torch import nn
 from transformers import KernelConfig, PreTrainedModel
 from transformers.monkey_patching import (
@@ -69,6 +70,7 @@ class LocalKernelConfig(KernelConfig):
                 f"Transformers can't load a kernel from a path with a colon: {package.root}",
                 "Move or rename the folder.",
             )
+        _import_without_bytecode(package)
         mapping = {use.key: f"{package.root}:{use.layer}" for use in package.uses}
         super().__init__(mapping, use_local_kernel=True)
         self.root, self.mode = package.root, mode
@@ -81,6 +83,15 @@ class LocalKernelConfig(KernelConfig):
             layer = target.rpartition(":")[2]
             loaded = _LoadedLayer(layer, LocalLayerRepository(self.root, layer_name=layer).load())
             self.kernel_mapping[name] = {device: {self.mode: loaded} for device in _DEVICES}
+
+
+def _import_without_bytecode(package: Package) -> None:
+    """The loader hashes a variant's folder, and fails if another rank writes there meanwhile."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        get_local_kernel(package.root)
+    finally:
+        sys.dont_write_bytecode = before
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Offloading, and sharing a process with other models."""
 
 import copy
+import shutil
+import sys
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from kernels import Mode
 from safetensors.torch import load_file
 from tiny_models import TOKENS, assert_close, logits
 
+import kernelgen
 from kernelgen.package import open_package
 from kernelgen.patching import LocalKernelConfig, isolated
 
@@ -59,6 +62,17 @@ def test_stock_transformers_loads_the_same_kernels_again(cases, tmp_path, name):
             model.save_pretrained(tmp_path)
             saved = load_file(tmp_path / "model.safetensors")
             torch.testing.assert_close(saved, dict(stock.state_dict()), rtol=0, atol=0)
+
+
+def test_loading_writes_nothing_where_another_rank_may_be_hashing(cases, tmp_path, monkeypatch):
+    case = cases("fused")
+    project = shutil.copytree(case.project, tmp_path / "p", ignore=shutil.ignore_patterns("build"))
+    (layers,) = project.glob("torch-ext/*/layers.py")
+    layers.write_text(layers.read_text() + "# a new id, so that it is imported afresh\n")
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    logits(kernelgen.from_pretrained(case.checkpoint, project))
+    assert not list(project.glob("build/**/__pycache__"))
+    assert not sys.dont_write_bytecode
 
 
 def test_a_merged_weight_in_bytes_is_not_split_into_a_corrupt_checkpoint(cases, tmp_path):
