@@ -22,8 +22,8 @@ SAMPLE_SECONDS = 0.004
 CAPTURE_SECONDS = 0.01
 MOST_GRAPH_CALLS = 64
 MOST_REPEATS = 500
-RACE_SECONDS = 3.0  # slow cases get fewer rounds
-FEWEST_ROUNDS, MOST_ROUNDS = 6, 9
+RACE_SECONDS = 20.0  # slow cases get fewer rounds
+FEWEST_ROUNDS, MOST_ROUNDS = 6, 21
 OUT_OF_MEMORY = "out of memory"
 
 

@@ -69,13 +69,13 @@ def _logits(model: PreTrainedModel, ids: Tensor, cache: Any) -> Tensor:
 
 
 def _time_generate(gpu: Gpu, models: Models) -> Case:
-    # With no end token, so that every model makes as many.
+    # The end token is in no vocabulary, so that every model makes as many.
     config = GenerationConfig(
         max_new_tokens=SIZES.generated,
         do_sample=False,
         use_cache=True,
         cache_implementation="dynamic",
-        eos_token_id=[-1],
+        eos_token_id=[2**31 - 1],
         pad_token_id=0,
     )
 
