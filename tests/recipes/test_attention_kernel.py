@@ -42,8 +42,15 @@ def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, off
         {"size": 16, "rotary": 16, "widths": (96, 32)},
     ],
 )
-def test_variants(variant, dtype):
-    assert_matches(*pair(**variant, dtype=dtype))
+@pytest.mark.parametrize("grad", [False, True])
+def test_variants(variant, dtype, grad):
+    assert_matches(*pair(**variant, dtype=dtype), grad=grad)
+
+
+def test_inference_gives_k_and_v_as_a_cache_holds_them():
+    kernel, _, qkv, *weights = pair(16, 16, (None, None))
+    _, k, v = kernel(qkv, *weights)
+    assert k.is_contiguous() and v.is_contiguous()
 
 
 @pytest.mark.parametrize("widths", [(16, 16), (96, 32)])
@@ -56,7 +63,8 @@ def test_hooked_norms_are_called(widths):
 
 
 @pytest.mark.parametrize("widths", [(None, None), (16, 16)])
-def test_compiles_whole(widths):
+@pytest.mark.parametrize("grad", [False, True])
+def test_compiles_whole(widths, grad):
     _, plain, qkv, *weights = pair(16, 16, widths)
     cos, sin = (random(2, 5, 16, seed=i) for i in range(2))
     norms = [w if w is None else rms_norm(w) for w in weights]
@@ -65,4 +73,5 @@ def test_compiles_whole(widths):
         fullgraph=True,
         backend="inductor" if DEVICE == "cuda" else "aot_eager",
     )
-    assert_matches(compiled, lambda qkv: plain(qkv, *weights), qkv)
+    with torch.set_grad_enabled(grad):
+        assert_matches(compiled, lambda qkv: plain(qkv, *weights), qkv, grad=grad)

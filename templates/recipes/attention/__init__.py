@@ -37,8 +37,13 @@ def split_heads(
             qkv = _call_norms(qkv, heads, q_norm, k_norm)
     if use_kernel(qkv, cos, sin, q_weight, k_weight) and _fits(qkv, cos, sin, heads):
         tensors = [contiguous(tensor) for tensor in (qkv, cos, sin, q_weight, k_weight)]
-        run = _Heads.apply if needs_grad(*tensors) else _split
-        q, k, v = run(*tensors, heads, eps, offset)
+        if needs_grad(*tensors):
+            q, k, v = _Heads.apply(*tensors, heads, eps, offset)
+        elif heads[2]:
+            q, k, v = _heads_forward(*tensors, heads, eps, offset, True)
+            return q.transpose(1, 2), k, v
+        else:
+            q, k, v = _split(*tensors, heads, eps, offset)
     else:
         q, k, v = reference.split_heads(qkv, cos, sin, q_weight, k_weight, heads, eps, offset)
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -67,14 +72,13 @@ def _fits(qkv: Tensor, cos: Tensor, sin: Tensor, heads: list[int]) -> bool:
 
 
 def _split(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, k = _heads_forward(qkv, *rest)
+    q, k = _heads_forward(qkv, *rest, False)
     heads = rest[4]
     return q, k, qkv.view(*q.shape[:2], sum(heads), q.shape[3])[:, :, heads[0] + heads[1] :]
 
 
 def _outputs(qkv: Tensor, *rest: Any) -> list[Tensor]:
-    heads = rest[4]
-    return [qkv.new_empty((*qkv.shape[:2], n, qkv.shape[2] // sum(heads))) for n in heads[:2]]
+    return kernel.empty_outputs(qkv, heads=rest[4], for_cache=rest[-1])
 
 
 def _gradients(grads: list[Tensor], *inputs: Any) -> list[Tensor]:
@@ -93,8 +97,9 @@ def _heads_forward(
     heads: list[int],
     eps: float,
     offset: float,
+    for_cache: bool,
 ) -> list[Tensor]:
-    return kernel.forward(qkv, cos, sin, q_weight, k_weight, tuple(heads), eps, offset)
+    return kernel.forward(qkv, cos, sin, q_weight, k_weight, tuple(heads), eps, offset, for_cache)
 
 
 @opaque(_gradients)

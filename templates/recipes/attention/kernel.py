@@ -1,10 +1,11 @@
 """The q and k norms and the rotary embedding in Triton. Inputs are contiguous.
 
-A program takes all the q heads of a token, or all its k heads. Each element is rotated with a
-partner half the rotary width away, which is read a second time rather than shuffled.
+A program takes all the q heads of a token, or all its k and v heads. Each element is rotated with
+a partner half the rotary width away, which is read a second time rather than shuffled.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import triton
@@ -39,6 +40,7 @@ def rotate_forward(
     sin_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     y_ptr: tl.tensor,
+    y_stride: int,
     eps: float,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -57,10 +59,18 @@ def rotate_forward(
         x *= rstd * (OFFSET + tl.load(weight_ptr + col, mask=mask, other=0.0).to(tl.float32))
         other *= rstd * (OFFSET + tl.load(weight_ptr + partner, mask, other=0.0).to(tl.float32))
     y = x * cos + other * tl.where(col < ROTARY // 2, -sin, sin)
-    tl.store(y_ptr + head * SIZE + col, y, mask=mask)
+    tl.store(y_ptr + head * y_stride + col, y, mask=mask)
 
 
-@triton.jit(do_not_specialize=["angle_rows"])
+@triton.jit
+def place_by_head(
+    token: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """In (batch, heads, tokens, size): this token's first head, and the step to the next."""
+    return (token // tokens * HEADS * tokens + token % tokens) * SIZE, tokens.to(tl.int64) * SIZE
+
+
+@triton.jit(do_not_specialize=["tokens", "angle_rows"])
 def heads_forward(
     qkv_ptr: tl.tensor,
     cos_ptr: tl.tensor,
@@ -69,6 +79,8 @@ def heads_forward(
     k_weight_ptr: tl.tensor,
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    tokens: int,
     angle_rows: int,
     eps: float,
     Q: tl.constexpr,
@@ -88,13 +100,21 @@ def heads_forward(
     if tl.program_id(0) % 2 == 0:
         q_row = q_ptr + token * (Q * SIZE)
         rotate_forward(
-            x_ptr, cos_ptr, sin_ptr, q_weight_ptr, q_row, eps, Q, SIZE, ROTARY, WHOLE, OFFSET
+            x_ptr, cos_ptr, sin_ptr, q_weight_ptr, q_row, SIZE, eps, Q, SIZE, ROTARY, WHOLE, OFFSET
         )
     else:
-        k_source, k_row = x_ptr + Q * SIZE, k_ptr + token * (K * SIZE)
+        first, step = token * (K * SIZE), SIZE
+        if v_ptr is not None:
+            head, col, _, mask = indices(V, SIZE, ROTARY)
+            v = tl.load(x_ptr + (Q + K + head) * SIZE + col, mask=mask)
+            first, step = place_by_head(token, tokens, K, SIZE)
         rotate_forward(
-            k_source, cos_ptr, sin_ptr, k_weight_ptr, k_row, eps, K, SIZE, ROTARY, WHOLE, OFFSET
-        )
+            x_ptr + Q * SIZE, cos_ptr, sin_ptr, k_weight_ptr, k_ptr + first, step,
+            eps, K, SIZE, ROTARY, WHOLE, OFFSET,
+        )  # fmt: skip
+        if v_ptr is not None:
+            first, step = place_by_head(token, tokens, V, SIZE)
+            tl.store(v_ptr + first + head * step + col, v, mask=mask)
 
 
 @triton.jit
@@ -197,17 +217,30 @@ def forward(
     heads: tuple[int, ...],
     eps: float,
     offset: float,
+    for_cache: bool,
 ) -> list[Tensor]:
-    """q and k, as (batch, tokens, heads, size)."""
+    """Fills `empty_outputs`."""
+    batch, tokens, width = qkv.shape
+    size = width // sum(heads)
+    outputs = empty_outputs(qkv, heads, for_cache)
+    whole = _norms_whole(q_weight, k_weight, heads, size)
+    launch = _launch(heads_forward, heads, size, cos.shape[2], whole, offset)
+    tensors = (qkv, cos, sin, q_weight, k_weight, *outputs[:2], outputs[2] if for_cache else None)
+    launch(2 * batch * tokens, tensors, tokens, cos.shape[0] * tokens, eps)
+    return outputs
+
+
+def empty_outputs(qkv: Tensor, heads: Sequence[int], for_cache: bool) -> list[Tensor]:
+    """q and k as (batch, tokens, heads, size); or that q, then k and v with the heads first.
+
+    A cache joins tensors of the second kind several times as fast as views of the first.
+    """
     batch, tokens, width = qkv.shape
     size = width // sum(heads)
     q = qkv.new_empty((batch, tokens, heads[0], size))
-    k = qkv.new_empty((batch, tokens, heads[1], size))
-    whole = _norms_whole(q_weight, k_weight, heads, size)
-    launch = _launch(heads_forward, heads, size, cos.shape[2], whole, offset)
-    tensors = (qkv, cos, sin, q_weight, k_weight, q, k)
-    launch(2 * batch * tokens, tensors, cos.shape[0] * tokens, eps)
-    return [q, k]
+    if for_cache:
+        return [q, *(qkv.new_empty((batch, count, tokens, size)) for count in heads[1:])]
+    return [q, qkv.new_empty((batch, tokens, heads[1], size))]
 
 
 def backward(
