@@ -82,3 +82,10 @@ Tensor cuda_norm_forward(const Tensor& x, const OptionalTensor& weight, const Op
 REGISTER_OP(cuda_norm_forward,
             "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centered, float offset,"
             " bool cast_first) -> Tensor");
+
+// Torch spends host time on each argument of an op, so the commonest variant has a short one.
+Tensor cuda_llama_norm_forward(const Tensor& x, const OptionalTensor& weight, double eps) {
+  return cuda_norm_forward(x, weight, std::nullopt, eps, false, 0, true);
+}
+
+REGISTER_OP(cuda_llama_norm_forward, "(Tensor x, Tensor? weight, float eps) -> Tensor");
