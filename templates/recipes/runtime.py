@@ -33,7 +33,7 @@ def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
     return True
 
 
-def is_decoding(x: Tensor, row: Any) -> bool:
+def is_decoding(x: Tensor, row: Any, widest: int) -> bool:
     """Eager inference on a GPU, with a plain `row` as wide as `x`: no other test is needed.
 
     One token takes less time on the GPU than all the tests take on the host.
@@ -46,7 +46,8 @@ def is_decoding(x: Tensor, row: Any) -> bool:
         and backend.AVAILABLE
         and x.dtype is row.dtype
         and x.dtype in _DTYPES
-        and row.shape == (x.shape[-1],)
+        and row.ndim == 1
+        and 0 < row.numel() == x.shape[-1] <= widest
         and row.is_contiguous()
     )
 

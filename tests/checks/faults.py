@@ -189,7 +189,7 @@ FAULTS = [
     fault("offsets-in-32-bits", "large", "8,388,624 rows",
           (KERNEL, "tl.program_id(0).to(tl.int64)", "tl.program_id(0)"), where="gpu"),
     fault("default-stream", "streams", "side stream",
-          ("launch.py", "stream=stream", "stream=0"), where="gpu"),
+          ("launch.py", "1, 1, stream,", "1, 1, 0,"), where="gpu"),
     fault("waits-for-the-gpu", "cuda-graph", "synchroniz",
           in_forward("if not torch.compiler.is_compiling():",
                      "    assert hidden_states.isfinite().all()"), where="gpu"),

@@ -51,7 +51,8 @@ def test_projection_on_every_path(kind, gated, biased, k, rows, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_a_gated_projection_that_fills_the_card(dtype):
-    rows, n, k = (4090, 3064, 200) if DEVICE == "cuda" else (1100, 120, 72)
+    # Two bands of tiles, the second one short.
+    rows, n, k = (3960, 3064, 200) if DEVICE == "cuda" else (2200, 120, 72)
     device = random(1).get_device()
     if not tuning.fills_the_card(rows, n, k, device):
         pytest.skip("this card leaves it to cuBLAS")

@@ -14,8 +14,9 @@ from ..launch import Launch, cdiv
 @triton.jit
 def logistic(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sigmoid and its derivative, with no overflow and no `1 - sigmoid` to cancel."""
-    small = tl.exp(-tl.abs(u))
-    large = 1 / (1 + small)
+    # `exp2` and `rsqrt` are one instruction each. `exp` and a division add range checks.
+    small = tl.exp2(-1.4426950408889634 * tl.abs(u))
+    large = tl.rsqrt((1 + small) * (1 + small))
     return tl.where(u >= 0, large, small * large), small * large * large
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..launch import Launch, cdiv, processor_count, take_turn
+from ..launch import Launch, cdiv, overlap_settings, processor_count, take_turn
 from . import activation_kernel, tuning
 from .activation_kernel import value_and_slope
 
@@ -138,14 +138,17 @@ def project_many(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BAND: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A gated projection on Hopper. Programs stay resident, so loads overlap the activation."""
+    take_turn(OVERLAP)
     across, down = tl.cdiv(N, BLOCK), tl.cdiv(rows, BLOCK)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        # Tiles go in bands of eight rows, which share their weights in L2.
-        band, place = tile // (8 * across), tile % (8 * across)
-        height = tl.minimum(down - 8 * band, 8)
-        m, n = (8 * band + place % height) * BLOCK, place // height * BLOCK
+        # Tiles go in bands of rows. A band stays in L2, and reads the weights once.
+        band, place = tile // (BAND * across), tile % (BAND * across)
+        height = tl.minimum(down - BAND * band, BAND)
+        m, n = (BAND * band + place % height) * BLOCK, place // height * BLOCK
         both = tl.zeros((BLOCK, 2 * BLOCK), tl.float32)
         for k in range(0, K, BLOCK_K):
             weights = weight_tiles.load([0, n, k]).reshape(2 * BLOCK, BLOCK_K)
@@ -212,6 +215,7 @@ def _forward_many(
             ACTIVATION=activation,
             enable_fp_fusion=True,
             **tuning.MANY,
+            **overlap_settings(x.get_device()),
         )
     return y
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, cdiv, is_hopper, processor_count, take_turn
+from ..launch import Launch, cdiv, is_hopper, prefetch, processor_count, take_turn
 from .reference import result_dtype
 
 
@@ -42,6 +42,8 @@ def norm_forward(
     BLOCK_COLS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    if weight_ptr is not None and tl.program_id(0) == 0:  # or its load would wait behind x's
+        prefetch(weight_ptr + tl.arange(0, (BLOCK_COLS + 31) // 32) * 32 % WIDTH, OVERLAP)
     take_turn(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     col = tl.arange(0, BLOCK_COLS)[None, :]

@@ -12,6 +12,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .backend import INTERPRETED
 
+# Triton's profiler hooks and their metadata, which cost host time even when no one listens.
+_NO_HOOKS = (None, None, None)
+
 
 class Launch:
     """A kernel with its `tl.constexpr` arguments and launch options fixed.
@@ -48,16 +51,21 @@ class Launch:
         compiled = self.compiled.get(key)
         if compiled is not None and device == torch.cuda.current_device():
             stream = triton.runtime.driver.active.get_current_stream(device)
-            compiled[programs, 1, 1](*pointers, *scalars, *self.constants, stream=stream)
+            code = (compiled.function, compiled.packed_metadata, *_NO_HOOKS)
+            compiled.run(programs, 1, 1, stream, *code, *pointers, *scalars, *self.constants)
             return
         devices = {str(tensor.device) for tensor in tensors if tensor is not None}
         if len(devices) > 1:
             raise RuntimeError(f"Expected tensors on one device, but found {sorted(devices)}.")
         settings = {"enable_fp_fusion": True, **self.settings}
-        if self.overlaps and is_hopper(device):
-            settings.update(OVERLAP=True, launch_pdl=True)
+        if self.overlaps:
+            settings.update(overlap_settings(device))
         with torch.cuda.device(device):
             self.compiled[key] = self.kernel[(programs,)](*tensors, *scalars, **settings)
+
+
+def overlap_settings(device: int) -> dict[str, bool]:
+    return {"OVERLAP": True, "launch_pdl": True} if is_hopper(device) else {"OVERLAP": False}
 
 
 @triton.jit
@@ -66,6 +74,18 @@ def take_turn(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Starts bringing these addresses into L2. No value is read, so it may precede `take_turn`.
+
+    It is for a few lines, from one program: in bulk it is slower than waiting.
+    """
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1
+        )
 
 
 def cdiv(a: int, b: int) -> int:

@@ -1,6 +1,6 @@
 """Launch settings for the projection kernels, by rule, so that no first call has to autotune.
 
-They were measured on an H200. Other cards get the one-row kernel, and cuBLAS for more rows.
+They were measured on Hopper. Other cards get the one-row kernel, and cuBLAS for more rows.
 """
 
 from typing import Optional
@@ -10,7 +10,7 @@ import triton
 from ..backend import INTERPRETED
 from ..launch import cdiv, is_hopper, processor_count
 
-MANY = {"BLOCK": 128, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
 
 
 def row_settings(k: int, gated: bool) -> dict[str, int]:
@@ -46,7 +46,7 @@ def fills_the_card(rows: int, n: int, k: int, device: int) -> bool:
     """Whether `MANY`'s tiles are mostly full, and keep every processor busy for two waves."""
     if not (INTERPRETED or is_hopper(device)) or n % 8 or k % 8 or rows < 512:
         return False
-    if k > 2048:  # the activation is then a small share, and cuBLAS does more with the same power
+    if k > 4096:  # the activation is then a small share, and cuBLAS does more with the same power
         return False
     block, processors = MANY["BLOCK"], processor_count(device)
     waves = cdiv(cdiv(rows, block) * cdiv(n, block), processors)

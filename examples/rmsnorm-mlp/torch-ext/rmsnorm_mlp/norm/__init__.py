@@ -32,7 +32,7 @@ def norm(
     dtype before the weight is applied, as Llama does.
     """
     x = x.contiguous()
-    if bias is None and is_decoding(x, weight) and x.shape[-1] <= MAX_WIDTH:
+    if bias is None and is_decoding(x, weight, MAX_WIDTH):
         return kernel.forward(x, weight, None, eps, centered, offset, cast_first)
     if weight is not None and weight.dim() == 2 and bias is None:  # a row for each head
         y = norm(x, None, None, eps, centered=centered) * (offset + weight.float())
