@@ -49,21 +49,34 @@ def test_projection_on_every_path(kind, gated, biased, k, rows, dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_a_gated_projection_that_fills_the_card(dtype):
-    # Two bands of tiles, the second one short.
-    rows, n, k = (3960, 3064, 200) if DEVICE == "cuda" else (2200, 120, 72)
-    device = random(1).get_device()
-    if not tuning.fills_the_card(rows, n, k, device):
-        pytest.skip("this card leaves it to cuBLAS")
+def compare_gated(rows, n, k, dtype, biased=True):
     assert_matches(
         lambda x, w, b: project(x, linear(w, b), "silu", gated=True),
         lambda x, w, b: reference.project(x, w, b, "silu", True),
         random(2, rows // 2, k, dtype=dtype),
         random(2 * n, k, dtype=dtype) / k**0.5,
-        random(2 * n, dtype=dtype),
+        random(2 * n, dtype=dtype) if biased else None,
         grad=False,
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_gated_projection_that_fills_the_card(dtype):
+    # Two bands of tiles, the second one short.
+    rows, n, k = (3962, 3064, 200) if DEVICE == "cuda" else (2200, 120, 72)
+    device = random(1).get_device()
+    if not tuning.fills_the_card(rows, n, k, device):
+        pytest.skip("this card leaves it to cuBLAS")
+    compare_gated(rows, n, k, dtype)
+    compare_gated(rows - 130, n, k, dtype)  # a second call goes straight to the compiled kernel
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_gated_projection_that_cublas_takes_in_halves(biased, dtype):
+    rows, n, k = 2048, 8, tuning.WIDEST + 8
+    assert tuning.wants_halves(rows, k)
+    compare_gated(rows, n, k, dtype, biased)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

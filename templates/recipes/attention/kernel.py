@@ -233,7 +233,7 @@ def forward(
 def empty_outputs(qkv: Tensor, heads: Sequence[int], for_cache: bool) -> list[Tensor]:
     """q and k as (batch, tokens, heads, size); or that q, then k and v with the heads first.
 
-    A cache joins tensors of the second kind several times as fast as views of the first.
+    A cache that holds tokens joins the second kind faster, as they are contiguous.
     """
     batch, tokens, width = qkv.shape
     size = width // sum(heads)

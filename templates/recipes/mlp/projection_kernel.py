@@ -7,14 +7,13 @@ activation applied before the store. cuBLAS takes whatever `tuning.py` has no se
 import functools
 from typing import Optional
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..launch import Launch, cdiv, overlap_settings, processor_count, take_turn
+from ..launch import Launch, cdiv, processor_count, take_turn
 from . import activation_kernel, tuning
 from .activation_kernel import value_and_slope
 
@@ -139,10 +138,11 @@ def project_many(
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BAND: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    """A gated projection on Hopper. Programs stay resident, so loads overlap the activation."""
-    take_turn(OVERLAP)
+    """A gated projection on Hopper. Programs stay resident, so loads overlap the activation.
+
+    No `take_turn` here: an early start slows a whole model's prefill by more than it saves.
+    """
     across, down = tl.cdiv(N, BLOCK), tl.cdiv(rows, BLOCK)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         # Tiles go in bands of rows. A band stays in L2, and reads the weights once.
@@ -173,7 +173,11 @@ def forward(
             return y
         aligned = x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
         if gated and aligned and tuning.fills_the_card(rows, n, k, device):
-            return _forward_many(x.view(rows, k), weight, bias, activation).view(*x.shape[:-1], n)
+            return _forward_many(x, weight, bias, activation)
+        if gated and activation is not None and tuning.wants_halves(rows, k):
+            biases = (None, None) if bias is None else bias.chunk(2)
+            gate, up = (F.linear(x, *half) for half in zip(weight.chunk(2), biases))
+            return activation_kernel.forward(gate, up, activation, False)
     y = F.linear(x, weight, bias)
     return y if activation is None else activation_kernel.forward(y, None, activation, gated)
 
@@ -200,23 +204,17 @@ def forward_row(
 def _forward_many(
     x: Tensor, weight: Tensor, bias: Optional[Tensor], activation: Optional[str]
 ) -> Tensor:
-    (rows, k), n = x.shape, weight.shape[0] // 2
+    outputs, k = weight.shape
+    n, rows = outputs // 2, x.numel() // k
     block, block_k = tuning.MANY["BLOCK"], tuning.MANY["BLOCK_K"]
-    y = x.new_empty((rows, n))
-    with torch.cuda.device_of(x):
-        project_many[(processor_count(x.get_device()),)](
-            TensorDescriptor(x, [rows, k], [k, 1], [block, block_k]),
-            TensorDescriptor(weight, [2, n, k], [n * k, k, 1], [2, block, block_k]),
-            bias,
-            TensorDescriptor(y, [rows, n], [n, 1], [block, block]),
-            rows,
-            N=n,
-            K=k,
-            ACTIVATION=activation,
-            enable_fp_fusion=True,
-            **tuning.MANY,
-            **overlap_settings(x.get_device()),
-        )
+    y = x.new_empty((*x.shape[:-1], n))
+    tiles = (
+        TensorDescriptor(x, [rows, k], [k, 1], [block, block_k]),
+        TensorDescriptor(weight, [2, n, k], [n * k, k, 1], [2, block, block_k]),
+        bias,
+        TensorDescriptor(y, [rows, n], [n, 1], [block, block]),
+    )
+    _many_launch(n, k, activation)(processor_count(x.get_device()), tiles, rows)
     return y
 
 
@@ -234,3 +232,8 @@ def _few_launch(
     if tile is None:
         return None
     return Launch(project_few, N=n, K=k, ACTIVATION=activation, GATED=gated, **tile)
+
+
+@functools.cache
+def _many_launch(n: int, k: int, activation: Optional[str]) -> Launch:
+    return Launch(project_many, N=n, K=k, ACTIVATION=activation, **tuning.MANY)

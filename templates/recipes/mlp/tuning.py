@@ -11,6 +11,8 @@ from ..backend import INTERPRETED
 from ..launch import cdiv, is_hopper, processor_count
 
 MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
+# In a wider model the activation is a small share, and cuBLAS does more with the same power.
+WIDEST = 3072
 
 
 def row_settings(k: int, gated: bool) -> dict[str, int]:
@@ -46,8 +48,13 @@ def fills_the_card(rows: int, n: int, k: int, device: int) -> bool:
     """Whether `MANY`'s tiles are mostly full, and keep every processor busy for two waves."""
     if not (INTERPRETED or is_hopper(device)) or n % 8 or k % 8 or rows < 512:
         return False
-    if k > 4096:  # the activation is then a small share, and cuBLAS does more with the same power
+    if k > WIDEST:
         return False
     block, processors = MANY["BLOCK"], processor_count(device)
     waves = cdiv(cdiv(rows, block) * cdiv(n, block), processors)
     return waves >= 2 and rows * n >= 0.85 * waves * processors * block * block
+
+
+def wants_halves(rows: int, k: int) -> bool:
+    """Whether gate and up go to cuBLAS apart. Merged, at this size, it picks a slower kernel."""
+    return k > WIDEST and rows >= 2048

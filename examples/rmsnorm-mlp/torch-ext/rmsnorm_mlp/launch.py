@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Optional
+from typing import Any, Union
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .backend import INTERPRETED
+
+Operand = Union[Tensor, TensorDescriptor, None]
 
 # Triton's profiler hooks and their metadata, which cost host time even when no one listens.
 _NO_HOOKS = (None, None, None)
@@ -19,8 +22,8 @@ _NO_HOOKS = (None, None, None)
 class Launch:
     """A kernel with its `tl.constexpr` arguments and launch options fixed.
 
-    The kernel takes tensors, then scalars, then constants. After the first call this goes straight
-    to the compiled code, so list every integer scalar in the kernel's `do_not_specialize`.
+    The kernel takes tensors or their descriptors, then scalars, then constants. After the first
+    call this goes straight to the compiled code, so list every integer in `do_not_specialize`.
     A constant named `OVERLAP` is set here: see `take_turn`.
     """
 
@@ -33,16 +36,19 @@ class Launch:
         self.constants = [settings[name] for name in kernel.arg_names if name in settings]
         self.compiled: dict[tuple, Any] = {}
 
-    def __call__(self, programs: int, tensors: Sequence[Optional[Tensor]], *scalars: float) -> None:
+    def __call__(self, programs: int, tensors: Sequence[Operand], *scalars: float) -> None:
         if INTERPRETED:
             self.kernel[(programs,)](*tensors, *scalars, **self.settings)
             return
-        pointers: list[Optional[int]] = []
+        pointers: list[Any] = []
         traits: list[Any] = []  # all that Triton specialises on
         for tensor in tensors:
             if tensor is None:
                 pointers.append(None)
                 traits.append(None)
+            elif isinstance(tensor, TensorDescriptor):
+                pointers.append(tensor)
+                traits += (tensor.base.get_device(), tensor.base.dtype, *tensor.block_shape)
             else:
                 pointer = tensor.data_ptr()
                 pointers.append(pointer)
@@ -54,18 +60,14 @@ class Launch:
             code = (compiled.function, compiled.packed_metadata, *_NO_HOOKS)
             compiled.run(programs, 1, 1, stream, *code, *pointers, *scalars, *self.constants)
             return
-        devices = {str(tensor.device) for tensor in tensors if tensor is not None}
+        devices = {str(getattr(t, "base", t).device) for t in tensors if t is not None}
         if len(devices) > 1:
             raise RuntimeError(f"Expected tensors on one device, but found {sorted(devices)}.")
         settings = {"enable_fp_fusion": True, **self.settings}
-        if self.overlaps:
-            settings.update(overlap_settings(device))
+        if self.overlaps and is_hopper(device):
+            settings.update(OVERLAP=True, launch_pdl=True)
         with torch.cuda.device(device):
             self.compiled[key] = self.kernel[(programs,)](*tensors, *scalars, **settings)
-
-
-def overlap_settings(device: int) -> dict[str, bool]:
-    return {"OVERLAP": True, "launch_pdl": True} if is_hopper(device) else {"OVERLAP": False}
 
 
 @triton.jit
