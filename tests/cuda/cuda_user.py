@@ -18,5 +18,5 @@ for target in targets:
     else:
         package = kernels.get_kernel(target, version=1, trust_remote_code=True)
     backend, norm = (sys.modules[f"{package.__name__}.{name}"] for name in ("backend", "norm"))
-    seen.append(norm.kernel.forward.name() if backend.AVAILABLE else None)
+    seen.append(norm.kernel._any_norm.name() if backend.AVAILABLE else None)
 print(json.dumps(seen))
