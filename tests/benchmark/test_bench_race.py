@@ -70,7 +70,7 @@ def test_entrants_take_turns_in_a_changing_order():
 
 
 @pytest.mark.parametrize("entrants", range(3, 9))
-@pytest.mark.parametrize("rounds", [*range(FEWEST_ROUNDS, 10), MOST_ROUNDS])
+@pytest.mark.parametrize("rounds", range(FEWEST_ROUNDS, MOST_ROUNDS + 1))
 def test_no_entrant_follows_one_other_in_most_of_its_samples(entrants, rounds):
     order = list(turns(entrants, rounds))
     for start in range(0, entrants * rounds, entrants):
