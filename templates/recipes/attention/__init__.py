@@ -39,7 +39,7 @@ def split_heads(
         tensors = [contiguous(tensor) for tensor in (qkv, cos, sin, q_weight, k_weight)]
         if needs_grad(*tensors):
             q, k, v = _Heads.apply(*tensors, heads, eps, offset)
-        elif heads[2]:
+        elif heads[2]:  # `rope` has no v, and its callers may count on the stock strides of k
             q, k, v = _heads_forward(*tensors, heads, eps, offset, True)
             return q.transpose(1, 2), k, v
         else:
