@@ -3,31 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import KernelgenError, UsageError
+from .core.errors import KernelgenError, UsageError
 
 if TYPE_CHECKING:
     from .benchmark import bench
     from .builder import build
     from .checks import check
-    from .environment import doctor
-    from .hub.push import push
-    from .load import from_pretrained
-    from .pipeline import optimize
+    from .publishing.push import push
     from .scaffold import fuse, new
-    from .survey import scan
+    from .workflows.derive import derive
+    from .workflows.doctor import doctor
+    from .workflows.optimize import optimize
+    from .workflows.pretrained import from_pretrained
+    from .workflows.scan import scan
+    from .workflows.update import update
 
 # Imported on first use, so that `--help` and an unchanged build never pay for torch.
 _HOMES = {
     "bench": "benchmark",
     "build": "builder",
     "check": "checks",
-    "doctor": "environment",
-    "from_pretrained": "load",
+    "derive": "workflows.derive",
+    "doctor": "workflows.doctor",
+    "from_pretrained": "workflows.pretrained",
     "fuse": "scaffold",
     "new": "scaffold",
-    "optimize": "pipeline",
-    "push": "hub.push",
-    "scan": "survey",
+    "optimize": "workflows.optimize",
+    "push": "publishing.push",
+    "scan": "workflows.scan",
+    "update": "workflows.update",
 }
 
 __all__ = [
@@ -36,6 +40,7 @@ __all__ = [
     "bench",
     "build",
     "check",
+    "derive",
     "doctor",
     "from_pretrained",
     "fuse",
@@ -43,6 +48,7 @@ __all__ = [
     "optimize",
     "push",
     "scan",
+    "update",
 ]
 
 

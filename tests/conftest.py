@@ -4,11 +4,14 @@ import pytest
 import torch
 from hypothesis import settings
 
+from kernelgen.compat.triton import speed_up_interpreter
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers are the parallelism
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    speed_up_interpreter()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

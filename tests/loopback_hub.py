@@ -10,7 +10,11 @@ It answers the requests that `huggingface_hub` and `kernels` make, as their sour
 Inside the block, this process and its children use this server, a token of the user "owner", and
 caches under the given folder. `hub.log_in(token)` changes the token, `hub.requests` lists what was
 asked, and `hub.intercept = lambda request, apply: ...` answers in the server's place: `apply()`
-gives the real response, and returning None drops the connection.
+gives the real response, and returning None drops the connection, as `hub.stay_silent()` does once
+the block ends.
+
+Large files go through LFS, because this server implements too little of Xet to serve them. After
+`hub.use_xet()` they are uploaded through Xet, which is the real client's default.
 """
 
 import base64
@@ -27,8 +31,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import yaml
 from huggingface_hub import constants, hf_api, set_client_factory
 from huggingface_hub.utils import _http, httpx
+
+from kernelgen.hub.licenses import HUB_LICENSES
 
 TOKEN = "hf_loopbackOwnerToken"
 READ_ONLY_TOKEN = "hf_loopbackReadOnlyToken"
@@ -97,6 +104,7 @@ class LoopbackHub:
         self._large_files = {}
         self._commit_numbers = itertools.count()
         self._lock = threading.RLock()
+        self._closing = threading.Event()
 
     def __enter__(self):
         server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -111,7 +119,15 @@ class LoopbackHub:
         return self
 
     def __exit__(self, *exception):
+        self._closing.set()
         self._undo.close()
+
+    def stay_silent(self):
+        self._closing.wait()
+
+    def use_xet(self):
+        constants.HF_HUB_DISABLE_XET = False
+        os.environ.update(HF_HUB_DISABLE_XET="0", HF_XET_CACHE=str(self.home / "xet"))
 
     def log_in(self, token):
         """Use this token from now on; None logs out."""
@@ -144,7 +160,8 @@ class LoopbackHub:
 
     @property
     def writes(self):
-        return [request for request in self.requests if request.method not in ("GET", "HEAD")]
+        sent = [request for request in self.requests if request.method not in ("GET", "HEAD")]
+        return [request for request in sent if request.path != "/api/validate-yaml"]
 
     def answer(self, request):
         self.requests.append(request)
@@ -187,13 +204,18 @@ class LoopbackHub:
         stack.callback(set_client_factory, _http.default_client_factory)
         # There is no TLS here, and loading the certificates takes longer than most tests.
         set_client_factory(
-            lambda: httpx.Client(event_hooks=hooks, follow_redirects=True, timeout=60, verify=False)
+            lambda: httpx.Client(
+                event_hooks=hooks, follow_redirects=True, timeout=None, verify=False
+            )
         )
 
     def _route(self, request):
         api, name = r"/api/kernels/([^/]+/[^/]+)", r"([^/]+)"
         routes = {
             "GET /api/whoami-v2": self._whoami,
+            "GET /api/organizations/kernels-community/overview": lambda _: Response(
+                body={"name": "kernels-community", "trustedKernelPublisher": True}
+            ),
             "POST /api/repos/create": self._create,
             "POST /api/validate-yaml": self._validate_card,
             f"GET {api}(?:/revision/{name})?": self._info,
@@ -204,6 +226,9 @@ class LoopbackHub:
             f"POST {api}/preupload/{name}": self._preupload,
             f"POST {api}/commit/{name}": self._commit,
             r"POST /kernels/([^/]+/[^/]+)\.git/info/lfs/objects/batch": self._large_file_batch,
+            f"GET {api}/xet-write-token/{name}": self._xet_token,
+            f"POST /xet/v1/xorbs/default/{name}": self._receive_xorb,
+            "POST /xet/v1/shards": lambda _: Response(body={"result": 1}),
             f"PUT /storage/{name}": self._receive_large_file,
             f"(?:GET|HEAD) /kernels/([^/]+/[^/]+)/resolve/{name}/(.+)": self._resolve,
         }
@@ -267,9 +292,15 @@ class LoopbackHub:
         return Response(body={"url": url})
 
     def _validate_card(self, request):
-        licence = re.search(r"^license: *(.*)", json.loads(request.body)["content"], re.M)
-        if licence and not re.fullmatch(r"""["']?[a-z0-9.-]+["']?""", licence[1]):
+        front = re.match(r"---\n(.*?)^---", json.loads(request.body)["content"], re.S | re.M)
+        try:
+            values = dict(yaml.safe_load(front[1]) or {}) if front else {}
+        except (yaml.YAMLError, ValueError):
+            return Response(400, {"errors": [{"message": "Invalid YAML"}]})
+        if values.get("license", "other") not in HUB_LICENSES:
             return Response(400, {"errors": [{"message": '"license" must be a known licence'}]})
+        if not re.fullmatch(r"[a-z0-9.-]+", values.get("license_name", "a")):
+            return Response(400, {"errors": [{"message": '"license_name" has a bad character'}]})
         return Response(body={"errors": [], "warnings": []})
 
     def _info(self, request, repo_id, revision):
@@ -349,6 +380,17 @@ class LoopbackHub:
             return error(400, "The content doesn't match its hash")
         self._large_files[oid] = request.body
         return Response()
+
+    def _xet_token(self, request, repo_id, revision):
+        self._open(request, repo_id, write=True)
+        token = {"accessToken": request.token, "exp": 2**32}
+        return Response(body={"casUrl": f"{self.url}/xet", **token})
+
+    def _receive_xorb(self, request, _):
+        """Enough for one small file that doesn't compress: a single chunk, after its header."""
+        content = request.body[8 : 8 + int.from_bytes(request.body[1:4], "little")]
+        self._large_files[hashlib.sha256(content).hexdigest()] = content
+        return Response(body={"was_inserted": True})
 
     def _commit(self, request, repo_id, branch):
         repo = self._open(request, repo_id, write=True)

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 import kernelgen
 from kernelgen.cli import app
+from kernelgen.core.generator import VERSION
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["new", "--list"], ["new", "nonsense"]])
@@ -15,6 +16,16 @@ def test_help_and_early_errors_import_no_heavy_library(arguments, tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "huggingface_hub"}
+
+
+def test_the_version_is_the_one_that_projects_record():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"kernelgen {VERSION}\n"
+
+
+@pytest.mark.parametrize("command", ["optimize", "scan"])
+def test_a_blank_model_isnt_taken_for_the_default(command):
+    result = CliRunner().invoke(app, [command, " "])
+    assert result.exit_code == 2 and "It is empty" in result.output
 
 
 def test_the_list_shows_the_recipes():

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..package import open_package
-from ..project import StrPath, find_project
-from .request import read_request
+from ..core.project import StrPath, find_project
+from ..loading.package import open_package
+from .agenda import read_agenda
 from .results import Case, Figure, Results, Spread, Verdict
 from .saved import card_section
 
@@ -18,15 +18,17 @@ def bench(
     shapes: Sequence[str] = (),
     only: Sequence[str] = (),
     peers: Sequence[str] = (),
+    use: Sequence[str] = (),
     trust_remote_code: bool = False,
 ) -> Results:
     """Verify, then time, a project's kernels on the GPU, and save the figures under benchmarks/.
 
     `shapes`, `only` and `peers` take what the command's `--shape`, `--only` and `--peer` take.
+    `use` gives the mapping, where the card shows none.
     A case or a peer that fails is recorded in the results, and the rest still run.
     """
-    found = find_project(project)
-    request = read_request(found, shapes=shapes, only=only, peers=peers)
+    found = find_project(project, any_author=True)
+    agenda = read_agenda(found, shapes=shapes, only=only, peers=peers)
 
     from .gpu import find_gpu
 
@@ -36,4 +38,4 @@ def bench(
     from .run import run
 
     source = project_model(found, model, trust_remote_code=trust_remote_code)
-    return run(found, open_package(found.root), source, request, gpu)
+    return run(found, open_package(found.root, use=use), source, agenda, gpu)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..errors import KernelgenError
+from ..core.errors import KernelgenError
 
 Call = Callable[[], Any]
 

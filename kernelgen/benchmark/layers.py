@@ -11,32 +11,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..compare.sites import Site
+from ..plan.spec import Recipe
+from .agenda import Shape
+from .contenders import DTYPE, Contenders
 from .gpu import Call, Gpu
-from .limits import Work, limits_of, work_of
-from .models import DTYPE, Models
-from .race import Entrant, Rules, race, tensors_in
-from .request import Shape
+from .race import Entrant, Rules, race
+from .referee import floats_in
 from .results import Case
-from .sites import Arguments, Site, arguments_at, liger_at, modules_at
+from .roofline import Work, limits_of, work_of
+from .timed_sites import Arguments, arguments_at, liger_at
 
 CACHES_TO_FILL = 3
 MOST_SETS = 64
-ERROR_FLOOR = torch.finfo(DTYPE).eps / 2
 
 Steps = Sequence[Callable[..., Any]]
 
 
 def time_layer(
-    gpu: Gpu, models: Models, site: Site, recipe: str, shape: Shape, peers: Collection[str]
+    gpu: Gpu,
+    models: Contenders,
+    site: Site,
+    recipe: Recipe | None,
+    shape: Shape,
+    peers: Collection[str],
 ) -> Case:
-    stock = modules_at(models.stock, site.replaces)
-    kernel = modules_at(models.kernel, [site.path])
-    problem = _pose(gpu, models, site, stock, shape)
+    stock = site.stock_modules(models.stock)
+    kernel = [site.module]
+    problem = _problem_at(gpu, models, site, stock, shape)
     precise = [copy.deepcopy(module).float() for module in stock]
     with torch.set_grad_enabled(shape.backward):
         result = problem.call(precise, dtype=torch.float32)()
     reference = _digest(result, shape.backward)
-    x = tensors_in(problem.arguments)[0]
+    x = floats_in(problem.arguments)[0]
     work = work_of(stock, x, reference[0], shape.backward)
     sets = min(max(math.ceil(CACHES_TO_FILL * gpu.cache_bytes / work.bytes), 2), MOST_SETS)
     del result, precise
@@ -54,19 +61,24 @@ def time_layer(
         make = partial(calls, stock, lambda steps: [partial(compiled, steps)])
         entrants.append(Entrant("torch.compile", "peer", make))
     if liger := models.liger:
-        make = partial(calls, liger_at(liger, site.replaces))
+        make = partial(calls, liger_at(liger, site))
         entrants.append(Entrant("Liger", "peer", make, liger.active))
-    if "torch" in peers and recipe == "rmsnorm" and not isinstance(stock[0], nn.RMSNorm):
+    if (
+        "torch" in peers
+        and recipe
+        and recipe.torch_peer == "RMSNorm"
+        and not isinstance(stock[0], nn.RMSNorm)
+    ):
         norm = [_as_torch_norm(stock[0], x)]
         entrants.append(Entrant("F.rms_norm", "peer", partial(calls, norm, _bare)))
         entrants.append(Entrant("nn.RMSNorm", "peer", partial(calls, norm)))
     entrants += limits_of(work, [stock, kernel], x, sets)
 
     digest = partial(_digest, backward=shape.backward)
-    rules = Rules(digest, lambda own: 2 * own + ERROR_FLOOR, reference, grad=shape.backward)
+    rules = Rules(digest, reference, grad=shape.backward)
     amount, unit = work.rated()
     label = _label(shape, recipe, x, work)
-    return Case(site.layer, label, work=amount, unit=unit, figures=race(gpu, entrants, rules))
+    return Case(site.use.layer, label, work=amount, unit=unit, figures=race(gpu, entrants, rules))
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,7 @@ class _Problem:
 
     arguments: Arguments
     gradients: Sequence[Tensor]  # of the outputs; none for a forward pass alone
-    shared: Sequence[object]  # what copies of a module needn't copy
+    shared: Sequence[object]  # objects, such as configs, that copies of a module share
 
     def call(
         self, steps: Steps, wrap: Callable[[Steps], Steps] = list, dtype: torch.dtype | None = None
@@ -89,18 +101,18 @@ class _Problem:
         if not self.gradients:
             return forward
         weights = [weight for weight in modules.parameters() if weight.requires_grad]
-        leaves = [tensors_in((args, kwargs))[0].requires_grad_(), *weights]
+        leaves = [floats_in((args, kwargs))[0].requires_grad_(), *weights]
         gradients = [grad.to(dtype or grad.dtype, copy=True) for grad in self.gradients]
 
         def both_passes() -> tuple[Tensor, Sequence[Tensor | None]]:
-            output = tensors_in(forward())[0]
+            output = floats_in(forward())[0]
             grads = torch.autograd.grad([output], leaves, gradients, allow_unused=True)
             return output.detach(), grads
 
         return both_passes
 
 
-def _pose(gpu: Gpu, models: Models, site: Site, stock: Steps, shape: Shape) -> _Problem:
+def _problem_at(gpu: Gpu, models: Contenders, site: Site, stock: Steps, shape: Shape) -> _Problem:
     generator = torch.Generator(gpu.device).manual_seed(1)
     arguments: Arguments
     if shape.widths:
@@ -108,11 +120,11 @@ def _pose(gpu: Gpu, models: Models, site: Site, stock: Steps, shape: Shape) -> _
         arguments = (x,), {}
     else:
         arguments = _mapped(arguments_at(models.stock, site, shape.rows), torch.clone)
-    tensors_in(arguments)[0].normal_(generator=generator)
+    floats_in(arguments)[0].normal_(generator=generator)
     gradients = []
     if shape.backward:
         with torch.no_grad():
-            output = tensors_in(_run(stock, *arguments[0], **arguments[1]))[0]
+            output = floats_in(_run(stock, *arguments[0], **arguments[1]))[0]
         gradients.append(torch.empty_like(output).normal_(generator=generator))
     loaded = [models.stock, models.kernel, *([models.liger.model] if models.liger else [])]
     configs = [getattr(module, "config", None) for model in loaded for module in model.modules()]
@@ -139,15 +151,15 @@ def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 def _digest(result: Any, backward: bool) -> list[Tensor]:
     """A Layout may rearrange the weights, so their gradients are compared by their joint norm."""
     if not backward:
-        return tensors_in(result)
+        return floats_in(result)
     output, (of_input, *of_weights) = result
-    norms = [grad.norm(dtype=torch.float32) for grad in tensors_in(of_weights)]
-    return tensors_in([output, of_input, torch.stack(norms).norm() if norms else None])
+    norms = [grad.norm(dtype=torch.float32) for grad in floats_in(of_weights)]
+    return floats_in([output, of_input, torch.stack(norms).norm() if norms else None])
 
 
 @torch.no_grad()
 def _as_torch_norm(stock: nn.Module, x: Tensor) -> nn.RMSNorm:
-    """A row of ones comes out as the scale, whether that is stored as `w` or as `1 + w`."""
+    """The stock norm maps a row of ones to its scale, whether that is `w` or `1 + w`."""
     norm = nn.RMSNorm(x.shape[-1], eps=1e-6, device=x.device, dtype=x.dtype)
     norm.weight.copy_(stock(x.new_ones(1, 1, x.shape[-1])).flatten())
     return norm if list(stock.parameters()) else norm.requires_grad_(False)
@@ -159,9 +171,9 @@ def _bare(steps: Sequence[Any]) -> Steps:
     return [partial(functional.rms_norm, normalized_shape=shape, weight=norm.weight, eps=norm.eps)]
 
 
-def _label(shape: Shape, recipe: str, x: Tensor, work: Work) -> str:
+def _label(shape: Shape, recipe: Recipe | None, x: Tensor, work: Work) -> str:
     """The shape as `--shape` would take it, where the recipe can be built at any width."""
     widths = [x.shape[-1]]
-    if recipe in ("gated-mlp", "norm-mlp") and work.matrices:
+    if recipe and recipe.widths == 2 and work.matrices:
         widths.append(min(math.prod(matrix) for matrix in work.matrices) // x.shape[-1])
     return str(Shape(work.rows, shape.widths or tuple(widths), shape.backward))

@@ -1,6 +1,5 @@
 """Liger as a peer: applied to one model, with its global patches on only while that model runs."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import one_line
+from ..core.errors import one_line
 
 Patches = Mapping[tuple[ModuleType, str], Any]
 
@@ -38,15 +37,13 @@ def liger_installed() -> bool:
 
 
 def apply_liger(model: nn.Module) -> Liger | None:
-    """Liger's default kernels without its fused loss. None if it has none for this model."""
+    """Liger at its defaults, which include its fused loss. None if it doesn't know this model."""
     try:
-        name = f"apply_liger_kernel_to_{model.config.model_type}"
-        apply = getattr(import_module("liger_kernel.transformers.monkey_patch"), name, None)
+        patching = import_module("liger_kernel.transformers.monkey_patch")
+        apply = patching.MODEL_TYPE_TO_APPLY_LIGER_FN.get(model.config.model_type)
         if apply is None:
             return None
-        losses = {"cross_entropy", "fused_linear_cross_entropy"}
-        off = dict.fromkeys(losses & {*inspect.signature(apply).parameters}, False)
-        return Liger(model, take_back_patches(lambda: apply(model=model, **off)))
+        return Liger(model, take_back_patches(lambda: apply(model=model)))
     except Exception as error:  # it reaches deep into Transformers, and may be for another version
         return Liger(model, failure=f"Liger can't patch this model ({one_line(error)})")
 

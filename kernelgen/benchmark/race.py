@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import one_line
+from ..core.errors import one_line
 from .gpu import Call, Gpu, Graph
+from .referee import Referee, WrongResult, floats_in
 from .results import Figure, Role, Spread
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ class Entrant:
     make: Callable[[], Sequence[Call]]  # the same work, once for each set of buffers
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     probe: Call | None = None  # what to verify, when it isn't the timed call's own result
-    scale: float = 1.0  # a limit may stand for so many times its work
-    held_bytes: int = 0  # memory that counts, though no call allocates it
+    scale: float = 1.0  # multiplies a limit's time, as when it stands for both passes
+    held_bytes: int = 0  # added to the peak memory, such as a model's weights
 
 
 @dataclass(frozen=True)
@@ -43,22 +44,19 @@ class Rules:
     """How a case is run. The stock entrant comes first."""
 
     digest: Callable[[Any], Sequence[Tensor]]  # from a result to the tensors to compare
-    allowed: Callable[[float], float]  # from stock's own error to the error that passes
-    reference: Sequence[Tensor] | None = None  # default: stock's result
+    exact: Sequence[Tensor] | None = None  # the digest of stock's result in float32, if it is known
     graphs: bool = True
     grad: bool = False
 
 
 def race(gpu: Gpu, entrants: Sequence[Entrant], rules: Rules) -> tuple[Figure, ...]:
-    referee = _Referee(rules)
+    referee = Referee(rules.digest, rules.exact)
     lanes = [_Lane(entrant) for entrant in entrants]
     with gpu.timing(), torch.set_grad_enabled(rules.grad):
         for lane in lanes:
-            with lane.attempt():
-                lane.warm_up(gpu, referee)
+            lane.attempt(lane.warm_up, gpu, referee)
             if rules.graphs and not lane.failure:
-                with lane.attempt():
-                    lane.capture(gpu, referee)
+                lane.attempt(lane.capture, gpu, referee)
             if lane.failure and lane.entrant.role == "stock":
                 return (lane.figure(),)  # there is nothing to compare the others with
         running = [lane for lane in lanes if not lane.failure]
@@ -66,15 +64,14 @@ def race(gpu: Gpu, entrants: Sequence[Entrant], rules: Rules) -> tuple[Figure, .
         rounds = min(max(int(RACE_SECONDS / max(seconds, 1e-9)), FEWEST_ROUNDS), MOST_ROUNDS)
         for lane in (running[turn] for turn in turns(len(running), rounds)):
             if not lane.failure:
-                with lane.attempt():
-                    lane.sample(gpu)
+                lane.attempt(lane.sample, gpu)
     return _fastest_of_each_name([lane.figure() for lane in lanes])
 
 
 def turns(entrants: int, rounds: int) -> Iterator[int]:
     """Each entrant once a round. The next is the one that has least often followed the last.
 
-    A sample inherits the heat and the clock that the one before it left.
+    A sample is affected by the GPU's temperature and clock speed after the one before it.
     """
     followers = [Counter[int]() for _ in range(entrants)]
     last = entrants - 1
@@ -87,58 +84,16 @@ def turns(entrants: int, rounds: int) -> Iterator[int]:
             yield (last := chosen)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The floating-point tensors in nested tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        return [value] if value.is_floating_point() else []
-    items = value.values() if isinstance(value, dict) else value
-    nested = isinstance(value, dict | list | tuple)
-    return [tensor for item in items for tensor in tensors_in(item)] if nested else []
-
-
 def describe(error: Exception) -> str:
     log.debug("A part of the benchmark failed", exc_info=error)
     if isinstance(error, torch.OutOfMemoryError):
         return OUT_OF_MEMORY
-    return str(error) if isinstance(error, _Wrong) else one_line(error)
-
-
-class _Wrong(Exception):
-    """An entrant's result isn't the stock result."""
-
-
-class _Referee:
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.reference = rules.reference
-        self.allowed: list[float] = []
-
-    @torch.no_grad()
-    def verify(self, result: Any) -> float:
-        """The largest relative error in `result`. The first result, stock's, sets the bar."""
-        tensors = self.rules.digest(result)
-        if self.reference is None:
-            self.reference = [tensor.clone() for tensor in tensors]
-        if not tensors or [t.shape for t in tensors] != [t.shape for t in self.reference]:
-            raise _Wrong("its result isn't of the stock result's shape")
-        errors = [_error(*pair) for pair in zip(tensors, self.reference, strict=True)]
-        self.allowed = self.allowed or [self.rules.allowed(error) for error in errors]
-        for error, allowed in zip(errors, self.allowed, strict=True):
-            if not math.isfinite(error):
-                raise _Wrong("its result isn't finite")
-            if error > allowed:
-                raise _Wrong(f"its result is wrong: an error of {error:.2g}, over {allowed:.2g}")
-        return max(errors)
-
-
-def _error(tensor: Tensor, reference: Tensor) -> float:
-    reference = reference.float()
-    return float((tensor.float() - reference).norm() / reference.norm().clamp_min(1e-30))
+    return str(error) if isinstance(error, WrongResult) else one_line(error)
 
 
 @dataclass
 class _Lane:
-    """An entrant while it races."""
+    """One entrant's calls, samples and failure during a race."""
 
     entrant: Entrant
     calls: Sequence[Call] = ()
@@ -153,16 +108,15 @@ class _Lane:
     device: list[float] = field(default_factory=list)
     wall: list[float] = field(default_factory=list)
 
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
             with self.entrant.context():
-                yield
+                action(*arguments)
         except Exception as error:  # one entrant's fault mustn't lose the others' figures
             self.failure = describe(error)
             self.calls, self.graph = (), None
 
-    def warm_up(self, gpu: Gpu, referee: _Referee) -> None:
+    def warm_up(self, gpu: Gpu, referee: Referee) -> None:
         entrant = self.entrant
         self.calls = entrant.make()
         if entrant.role != "limit":
@@ -177,7 +131,7 @@ class _Lane:
 
         self.peak_bytes = gpu.peak_bytes(lap) + entrant.held_bytes
 
-    def capture(self, gpu: Gpu, referee: _Referee) -> None:
+    def capture(self, gpu: Gpu, referee: Referee) -> None:
         laps = min(MOST_GRAPH_CALLS, int(CAPTURE_SECONDS / self.seconds)) // len(self.calls)
         self.graph_calls = max(laps, 1) * len(self.calls)
         try:
@@ -187,12 +141,12 @@ class _Lane:
             return
         if self.entrant.role == "kernel":
             # A launch on the wrong stream is missing from the graph, and would seem to be free.
-            tensors_in(graph.outputs[0])[0].detach().fill_(math.nan)
+            floats_in(graph.outputs[0])[0].detach().fill_(math.nan)
             graph.replay()
             try:
                 referee.verify(graph.outputs[0])
-            except _Wrong as wrong:
-                raise _Wrong(f"in a CUDA graph, {wrong}") from None
+            except WrongResult as wrong:
+                raise WrongResult(f"in a CUDA graph, {wrong}") from None
         self.graph = graph
         self.replays = _repeats(gpu.device_time(graph, 1))
 
@@ -221,7 +175,7 @@ def _repeats(seconds: float) -> int:
 
 
 def _fastest_of_each_name(figures: Sequence[Figure]) -> tuple[Figure, ...]:
-    """A limit may be entered in several ways. The fastest is the limit."""
+    """A roofline can have several baselines, such as merged and split matmuls. Keep the best."""
     return tuple(
         min(
             (figure for figure in figures if figure.name == name),

@@ -7,37 +7,41 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from itertools import groupby
 
+from kernels import get_local_kernel
+
+from ..compare.loss import adds_loss
+from ..compare.sites import Site
+from ..core.project import Project
+from ..loading.package import Package, require_uses
 from ..model import ModelSource
-from ..package import Package, require_uses
-from ..project import Project
 from . import saved
+from .agenda import Agenda, Shape, recipes_of
+from .contenders import Contenders, full_size, load_contenders, shallow
 from .gpu import Gpu
 from .layers import time_layer
 from .liger import liger_installed
-from .models import Models, full_size, load_models, shallow
+from .payoff import judge, with_cases
 from .race import describe
-from .request import Request, Shape
 from .results import Case, Results
-from .sites import Site, find_sites, modules_at
 from .table import one_line_summary
-from .verdict import judge, with_cases
+from .timed_sites import sites_to_time
 from .workloads import applies, time_workload
 
 log = logging.getLogger(__name__)
 
 
 def run(
-    project: Project, package: Package, source: ModelSource, request: Request, gpu: Gpu
+    project: Project, package: Package, source: ModelSource, agenda: Agenda, gpu: Gpu
 ) -> Results:
     verdicts = tuple(judge(use.layer, ()) for use in require_uses(package))
     results = Results(
-        True, saved.build_id(project), source.name, gpu.name, _versions(), (), verdicts
+        True, saved.build_id(project), source.name, gpu.name, versions(), (), verdicts
     )
     log.info("Timing %s in %s on the %s, in bfloat16", project.name, source.name, gpu.name)
-    if "liger" in request.peers and not liger_installed():
+    if "liger" in agenda.peers and not liger_installed():
         log.info("Liger isn't installed, so it isn't among the peers")
 
-    runner = _Runner(project, package, source, request, gpu)
+    runner = _Runner(project, package, source, agenda, gpu)
     start = time.monotonic()
     with _quiet_loader():
         for case in runner.cases():
@@ -51,7 +55,7 @@ def run(
 
 @contextmanager
 def _quiet_loader() -> Iterator[None]:
-    """It warns of every module that the package leaves alone, at each `train()` and `eval()`."""
+    """The loader warns of each module that has no kernel, at every `train()` and `eval()`."""
     logger = logging.getLogger("kernels")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -61,62 +65,62 @@ def _quiet_loader() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     names = ("torch", "triton", "transformers", "liger_kernel")
-    # The first on the path is the one that is imported.
+    # If a library is installed twice, the first copy on the path is the one that is imported.
     return {n: d.version for n in names for d in list(metadata.distributions(name=n))[:1]}
 
 
 class _Runner:
     def __init__(
-        self, project: Project, package: Package, source: ModelSource, request: Request, gpu: Gpu
+        self, project: Project, package: Package, source: ModelSource, agenda: Agenda, gpu: Gpu
     ) -> None:
-        self.package, self.source, self.request, self.gpu = package, source, request, gpu
-        self.kernels = {kernel.layer: kernel for kernel in project.kernels}
+        self.package, self.source, self.agenda, self.gpu = package, source, agenda, gpu
+        self.recipes = recipes_of(project)
 
     def cases(self) -> Iterator[Case]:
-        shapes = self.request.shapes
+        shapes = self.agenda.shapes
         order = list(dict.fromkeys(shape.widths for shape in shapes))
         by_widths = sorted(shapes, key=lambda shape: order.index(shape.widths))
         for widths, same_widths in groupby(by_widths, key=lambda shape: shape.widths):
             yield from self._layer_cases(widths, list(same_widths))
-        if self.request.workloads:
+        if self.agenda.workloads:
             yield from self._model_cases()
-        with suppress(RuntimeError):  # after a kernel's bad access, which its case has recorded
+        with suppress(RuntimeError):  # raised after an illegal access, which its case has recorded
             self.gpu.release()
 
-    def _load(self, source: ModelSource) -> Models:
-        with_liger = "liger" in self.request.peers and liger_installed()
-        return load_models(source, self.package, self.gpu.device, with_liger=with_liger)
+    def _load(self, source: ModelSource) -> Contenders:
+        with_liger = "liger" in self.agenda.peers and liger_installed()
+        return load_contenders(source, self.package, self.gpu.device, with_liger=with_liger)
 
     def _layer_cases(self, widths: tuple[int, ...], shapes: list[Shape]) -> Iterator[Case]:
         uses = self.package.uses
-        layers = [use.layer for use in uses if self._suits(use.layer, shapes[0])]
+        layers = [use.layer for use in uses if shapes[0].suits(self.recipes.get(use.layer))]
         try:
             models = self._load(shallow(self.source, widths))
-            sites = [site for site in find_sites(models, uses) if _has(models, site, widths)]
+            # A fused loss replaces no module, so only the model's training step times it.
+            classes = get_local_kernel(self.package.root).layers
+            layers = [layer for layer in layers if not adds_loss(getattr(classes, layer))]
+            sites = [site for site in sites_to_time(models, uses) if _has(models, site, widths)]
         except Exception as error:  # here and below: the other cases still run
             failure = describe(error)
             yield from (Case(name, str(s), failure=failure) for name in layers for s in shapes)
             return
         for layer in layers:
-            own = [site for site in sites if site.layer == layer]
+            own = [site for site in sites if site.use.layer == layer]
             if not own:
                 failure = "it replaces nothing" + " of this size" * bool(widths)
                 yield Case(layer, str(shapes[0]), failure=f"{failure} in {self.source.name}")
             for site in own:
                 yield from (self._layer_case(models, site, shape) for shape in shapes)
 
-    def _layer_case(self, models: Models, site: Site, shape: Shape) -> Case:
-        recipe = self.kernels[site.layer].recipe if site.layer in self.kernels else "custom"
+    def _layer_case(self, models: Contenders, site: Site, shape: Shape) -> Case:
+        recipe = self.recipes.get(site.use.layer)
         try:
             self.gpu.release()
-            return time_layer(self.gpu, models, site, recipe, shape, self.request.peers)
+            return time_layer(self.gpu, models, site, recipe, shape, self.agenda.peers)
         except Exception as error:
-            return Case(site.layer, str(shape), failure=describe(error))
-
-    def _suits(self, layer: str, shape: Shape) -> bool:
-        return shape.suits(self.kernels[layer]) if layer in self.kernels else not shape.widths
+            return Case(site.use.layer, str(shape), failure=describe(error))
 
     def _model_cases(self) -> Iterator[Case]:
         try:
@@ -124,22 +128,22 @@ class _Runner:
             models = self._load(full_size(self.source))
         except Exception as error:
             failure = describe(error)
-            yield from (Case(name, "", True, failure=failure) for name in self.request.workloads)
+            yield from (Case(name, "", True, failure=failure) for name in self.agenda.workloads)
             return
-        for workload in self.request.workloads:
+        for workload in self.agenda.workloads:
             if not applies(workload, models.stock):
                 log.info("Skipping %s: %s isn't a decoder alone", workload, self.source.name)
                 continue
             try:
                 self.gpu.release()
-                case = time_workload(workload, self.gpu, models, self.request.peers)
+                case = time_workload(workload, self.gpu, models, self.agenda.peers)
             except Exception as error:
                 case = Case(workload, "", True, failure=describe(error))
             yield case
 
 
-def _has(models: Models, site: Site, widths: tuple[int, ...]) -> bool:
+def _has(models: Contenders, site: Site, widths: tuple[int, ...]) -> bool:
     """Whether the stock modules at `site` are of these widths."""
-    modules = modules_at(models.stock, site.replaces)
+    modules = site.stock_modules(models.stock)
     sizes = {size for module in modules for weight in module.parameters() for size in weight.shape}
     return not sizes or sizes >= set(widths)

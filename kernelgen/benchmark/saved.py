@@ -5,10 +5,11 @@ import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..project import Project, read_text
+from ..core.files import write_files
+from ..core.project import Project, read_text
+from .payoff import with_cases
 from .results import Results, results_from
 from .table import markdown
-from .verdict import with_cases
 
 FOLDER = "benchmarks/results"
 
@@ -23,13 +24,14 @@ def build_id(project: Project) -> str:
 def save(project: Project, results: Results) -> None:
     """Earlier cases stay, if they are of the same build, model, GPU and library versions."""
     path = _path(project, results)
+    before = {path.name: path.read_bytes()} if path.exists() else {}
     earlier = _read(path)
     if earlier and _conditions(earlier) == _conditions(results):
         # A case that couldn't run may lack the title under which a good run would replace it.
         kept = [case for case in earlier.cases if not (case.failure or case.failed("stock"))]
         results = with_cases(replace(results, cases=tuple(kept)), results.cases)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(asdict(results), indent=2) + "\n", encoding="utf-8")
+    text = json.dumps(asdict(results), indent=2) + "\n"
+    write_files(path.parent, {path.name: text.encode()}, before)
 
 
 def save_chart(project: Project, results: Results) -> Path:

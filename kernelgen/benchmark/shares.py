@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from transformers import DynamicCache
 
-from ..errors import KernelgenError
+from ..core.errors import KernelgenError
 from ..model import ModelSource
 from ..model.quiet import quietly
 from . import workloads
+from .contenders import full_size, load_stock, longest_sequence, random_weights
 from .gpu import Call, Gpu, find_gpu
-from .models import full_size, load_stock, longest_sequence, random_weights
 
 PASSES = 3
 
@@ -63,7 +63,7 @@ def _outermost(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
 
 
 def _shares(gpu: Gpu, call: Call, groups: Mapping[str, Sequence[nn.Module]]) -> dict[str, float]:
-    """By marks on the device's timeline, which also show the time that it waits for the host."""
+    """Measured with CUDA events, so it includes the time that the device waits for the host."""
     marks: dict[str, list[Any]] = {label: [] for label in groups}  # a start, an end, a start...
     passes: dict[str, list[float]] = {label: [] for label in groups}
 

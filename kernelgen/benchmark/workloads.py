@@ -9,50 +9,53 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel, StaticCache
+from transformers import GenerationConfig, PreTrainedModel, StaticCache
 
+from ..compat.torch import decrement_all
 from ..model import main_output
+from .contenders import Contenders, longest_sequence, model_inputs
 from .gpu import Call, Gpu
-from .models import Models, longest_sequence, model_inputs
-from .race import OUT_OF_MEMORY, Entrant, Rules, race, tensors_in
+from .race import OUT_OF_MEMORY, Entrant, Rules, race
+from .referee import floats_in
 from .results import Case, Figure
 
 log = logging.getLogger(__name__)
 
-# Against stock in bfloat16, which is itself a percent or two from float32 after 32 layers.
-TOLERANCE = 0.1
 SHORTEST_BATCH = 256
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """In tokens, but for the batch."""
+    """The sizes of the workloads. All but `batch` count tokens."""
 
     batch: int = 4
     sequence: int = 2048
     prompt: int = 16
     generated: int = 16
     cached: int = 128  # in a static cache with room for twice as many
+    generated_static: int = 128  # enough that the prompt, which isn't compiled, counts for little
 
 
 SIZES = Sizes()
 
 
 def applies(workload: str, model: PreTrainedModel) -> bool:
-    """Any model has a forward pass. The other workloads are those of a decoder."""
+    """Any model has a forward pass, and a masked LM a loss. The rest is a decoder's work."""
+    if workload == "train" and type(model).__name__.endswith("ForMaskedLM"):
+        return True
     return workload == "prefill" or (model.can_generate() and not model.config.is_encoder_decoder)
 
 
-def time_workload(workload: str, gpu: Gpu, models: Models, peers: Collection[str]) -> Case:
-    if workload == "generate":
-        return _time_generate(gpu, models)
+def time_workload(workload: str, gpu: Gpu, models: Contenders, peers: Collection[str]) -> Case:
+    if workload in ("generate", "static"):
+        return _time_generate(workload, gpu, models)
     if workload == "decode":
         return _time_decode(gpu, models, compiled="compile-model" in peers)
     return _time_batch(workload, gpu, models)
 
 
 def prefill_call(model: PreTrainedModel, batch: int, tokens: int) -> Call:
-    """As `generate` begins: it fills a cache, and keeps the last position's logits."""
+    """The first step of `generate`: it fills a cache, and keeps the last position's logits."""
     inputs = model_inputs(model, batch, tokens) | _accepted(model, use_cache=True, logits_to_keep=1)
     return lambda: main_output(model(**inputs))
 
@@ -68,32 +71,38 @@ def _logits(model: PreTrainedModel, ids: Tensor, cache: Any) -> Tensor:
     return model(input_ids=ids, cache=cache, use_cache=True).logits
 
 
-def _time_generate(gpu: Gpu, models: Models) -> Case:
-    # The end token is in no vocabulary, so that every model makes as many.
-    config = GenerationConfig(
-        max_new_tokens=SIZES.generated,
-        do_sample=False,
-        use_cache=True,
-        cache_implementation="dynamic",
-        eos_token_id=[2**31 - 1],
-        pad_token_id=0,
-    )
+def _time_generate(workload: str, gpu: Gpu, models: Contenders) -> Case:
+    tokens, cache = SIZES.generated, "dynamic"
+    if workload == "static":
+        log.info("With a static cache, generate compiles each model, in a minute or more")
+        torch.compiler.reset()
+        tokens, cache = SIZES.generated_static, "static"
 
-    def call(model: PreTrainedModel) -> Call:
+    def call(model: PreTrainedModel, **options: Any) -> Callable[..., Any]:
+        # This end token is in no vocabulary, so every model generates the same number of tokens.
+        config = GenerationConfig(
+            max_new_tokens=tokens,
+            do_sample=False,
+            use_cache=True,
+            cache_implementation=cache,
+            eos_token_id=[2**31 - 1],
+            pad_token_id=0,
+            **options,
+        )
         ids = model_inputs(model, 1, SIZES.prompt)["input_ids"]
         mask = torch.ones_like(ids)
         return partial(model.generate, input_ids=ids, attention_mask=mask, generation_config=config)
 
     def probe(model: PreTrainedModel) -> Tensor:
-        # Random weights leave near ties, so right models may still choose different tokens.
-        return next_token_call(model, DynamicCache(config=model.config), SIZES.prompt)()
+        # Random weights leave near ties, so right models would choose different tokens.
+        generate = call(model, output_logits=True, return_dict_in_generate=True)
+        return generate(prefix_allowed_tokens_fn=lambda _, ids: [len(ids) % 7]).logits[-1]
 
     figures = _race(gpu, _entrants(models, call, probe), graphs=False)
-    shape = f"{SIZES.generated} tokens"
-    return Case("generate", shape, True, "wall", SIZES.generated, "tokens/s", figures)
+    return Case(workload, f"{tokens} tokens", True, "wall", tokens, "tokens/s", figures)
 
 
-def _time_decode(gpu: Gpu, models: Models, *, compiled: bool) -> Case:
+def _time_decode(gpu: Gpu, models: Contenders, *, compiled: bool) -> Case:
     entrants = _entrants(models, decode_step)
     if compiled:
         log.info("Compiling the model twice, which takes a minute or more each time")
@@ -111,21 +120,31 @@ def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     step: Any = next_token_call(model, cache, SIZES.cached)
     if compiled:
         step = partial(torch.compile(step.func, dynamic=False), *step.args)
-    positions = [layer.cumulative_length for layer in cache.layers]
-    windows = [layer for layer in cache.layers if layer.is_sliding]
+    attending = [layer for layer in cache.layers if hasattr(layer, "cumulative_length")]
+    positions = [layer.cumulative_length for layer in attending]
+    windows = [layer for layer in attending if layer.is_sliding]
+    states = [(state, state.clone()) for state in _recurrent_states(cache)]
 
     def step_and_rewind() -> Tensor:
         logits = step()
-        torch._foreach_sub_(positions, 1)  # `cache.crop` would add a launch for each layer
+        decrement_all(positions)  # `cache.crop` would add a launch for each layer
         for layer in windows:
             layer.cumulative_length_int -= 1
+        for state, before in states:
+            state.copy_(before)
         return logits
 
     return step_and_rewind
 
 
-def _time_batch(workload: str, gpu: Gpu, models: Models) -> Case:
-    """Prefill or training, on half as many tokens for as long as some entrant lacks memory."""
+def _recurrent_states(cache: StaticCache) -> list[Tensor]:
+    """What the layers of a hybrid model that don't attend overwrite with each token."""
+    kinds = ("conv_states", "recurrent_states")
+    return floats_in([getattr(layer, kind, None) for layer in cache.layers for kind in kinds])
+
+
+def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
+    """Time prefill or training. The number of tokens is halved until every entrant fits."""
     batch, tokens = SIZES.batch, longest_sequence(models.stock, SIZES.sequence)
     training = workload == "train"
     while True:
@@ -145,10 +164,11 @@ def _training_step(model: PreTrainedModel, batch: int, tokens: int) -> Call:
     """Returns the loss, and gradients of embeddings, which have been through every layer."""
     ids = model_inputs(model.train(), batch, tokens)["input_ids"]
     embedding = model.get_input_embeddings().weight
+    options = {"use_cache": False} if model.can_generate() else {}
 
     def step() -> tuple[Tensor, Tensor]:
         try:
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = model(input_ids=ids, labels=ids, **options).loss
             loss.backward()
             return loss.detach(), embedding.grad[ids[0]]
         finally:
@@ -165,7 +185,7 @@ def _seeded(call: Callable[[PreTrainedModel], Call], model: PreTrainedModel) -> 
 
 
 def _entrants(
-    models: Models,
+    models: Contenders,
     call: Callable[[PreTrainedModel], Call],
     probe: Callable[[PreTrainedModel], Any] | None = None,
 ) -> list[Entrant]:
@@ -181,6 +201,7 @@ def _entrants(
     entrants = [
         entrant(models.stock),
         replace(entrant(models.kernel), name="kernel", role="kernel"),
+        *(replace(entrant(m), name=name, role="kernel") for name, m in models.variants.items()),
     ]
     if liger := models.liger:
         peer = replace(entrant(liger.model), name="Liger", role="peer", context=liger.active)
@@ -191,7 +212,7 @@ def _entrants(
 def _race(
     gpu: Gpu, entrants: list[Entrant], *, graphs: bool, grad: bool = False
 ) -> tuple[Figure, ...]:
-    return race(gpu, entrants, Rules(tensors_in, lambda _: TOLERANCE, graphs=graphs, grad=grad))
+    return race(gpu, entrants, Rules(floats_in, graphs=graphs, grad=grad))
 
 
 def _accepted(model: PreTrainedModel, **options: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 
 _SPELLING = re.compile(r"(?:sm_?|compute_)?([1-9]\d?)\.?(\d)([af]?)(\+ptx)?")
 
@@ -17,7 +17,7 @@ class Arch:
     ptx: bool = False  # whether a later GPU's driver can compile it
 
     def __str__(self) -> str:
-        """As build.toml and metadata.json have it."""
+        """The spelling of build.toml and metadata.json."""
         return f"{self.major}.{self.minor}{self.suffix}{'+PTX' * self.ptx}"
 
     @property

@@ -1,24 +1,25 @@
-"""The compiled variant of a CUDA project: one binary for every Torch from the stable ABI's on."""
+"""The compiled variant of a CUDA project: one binary, for Torch's stable ABI or one Torch."""
 
 import hashlib
 import json
 import logging
 import platform
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from ..errors import UsageError
-from ..project import Project
+from ..core.errors import UsageError
+from ..core.files import Files, read_tree
+from ..core.project import Project
 from .archs import Arch, parse_archs
-from .compiler import compile_binary, support_files
-from .native import read_native, unlisted
-from .store import read_tree
+from .native import Native, read_native, unlisted
+from .nvcc import OBJECTS, compile_binary, support_files
+from .settings import require_versions
 from .toolchain import Toolchain, Torch, find_nvcc, find_toolchain, installed_torch
-from .variant import Files, Variant, content_hash, digest, ops_module, with_metadata
+from .variant import Variant, content_hash, digest, ops_module, with_metadata
 
 log = logging.getLogger(__name__)
-
-_PREFIX = "torch-stable-abi"
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class Compiled:
 
 
 def last_compiled(project: Project) -> Compiled | None:
-    """The compiled variant in build/, if it is whole."""
-    for folder in sorted(project.root.glob(f"build/{_PREFIX}*-{platform.machine()}-linux")):
+    """The compiled variant in build/, if its files match its digest."""
+    name = _name(read_native(project), "*")
+    for folder in sorted(project.root.glob(f"build/{name}")):
         files = read_tree(folder)
         contents = {name: content for name, content in files.items() if name != "metadata.json"}
         try:
@@ -46,37 +48,56 @@ def last_compiled(project: Project) -> Compiled | None:
     return None
 
 
-def compiled_variant(project: Project, sources: Files, asked: Sequence[Arch] | None) -> Variant:
-    """Compiled for `asked`, or else for build.toml's architectures, unless build/ has that."""
+def compiled_variant(
+    project: Project, folder: Path, sources: Files, asked: Sequence[Arch] | None
+) -> Variant:
+    """Compile for `asked`, or else for build.toml's architectures. Reuses a matching build.
+
+    Object files are cached under `folder`.
+    """
     native, last = read_native(project), last_compiled(project)
     wanted = tuple(asked or native.archs)
     if last and last.archs == wanted and not find_nvcc() and last.is_from(project, sources):
         return last.variant
 
-    toolchain = find_toolchain()
+    toolchain, torch = find_toolchain(), installed_torch()
+    require_versions(project, cuda=toolchain.release, torch=torch.release)
     archs = _known(wanted, toolchain, strict=asked is not None)
     # The loader refuses two different binaries with one id.
-    settings = json.dumps([[str(arch) for arch in archs], toolchain.host, digest(support_files())])
-    flavour = f"{toolchain.cuda}_{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
+    settings = [[str(arch) for arch in archs], toolchain.host, digest(support_files())]
+    settings += [] if native.stable_abi else [torch.version]
+    flavour = f"{toolchain.cuda}_{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]}"
     namespace = f"_{project.module}_{flavour}_{content_hash(project, sources)}"
     if last and last.id == namespace:
         return last.variant
 
     for path in unlisted(project, native):
         log.warning("%s isn't in a `src` list of build.toml, so the build doesn't see it.", path)
-    torch = installed_torch()
+    if not native.stable_abi:
+        log.warning(
+            "%s doesn't use Torch's stable ABI, so this binary serves Torch %d.%d only.",
+            *(project.name, *torch.release),
+        )
     _warn_if_unserved(torch, toolchain)
-    binary = compile_binary(project.root, native, namespace, archs, toolchain, torch)
+    if folder != project.root and (project.root / OBJECTS).is_dir():
+        shutil.copytree(project.root / OBJECTS, folder / OBJECTS)
+    binary = compile_binary(folder, native, namespace, archs, toolchain, torch)
     library = f"{namespace}.so"
     files = {**sources, library: binary, "_ops.py": ops_module(namespace, library)}
     backend = {"type": "cuda", "archs": [str(arch) for arch in archs]}
-    major, minor = native.stable_abi
-    name = f"{_PREFIX}{major}{minor}-{toolchain.cuda}-{platform.machine()}-linux"
-    return Variant(name, with_metadata(project, files, namespace, backend))
+    return Variant(_name(native, toolchain.cuda), with_metadata(project, files, namespace, backend))
+
+
+def _name(native: Native, cuda: str) -> str:
+    if native.stable_abi:
+        framework = "torch-stable-abi{}{}".format(*native.stable_abi)
+    else:
+        framework = "torch{}{}-cxx11".format(*installed_torch().release)
+    return f"{framework}-{cuda}-{platform.machine()}-linux"
 
 
 def _known(archs: Sequence[Arch], toolchain: Toolchain, *, strict: bool) -> tuple[Arch, ...]:
-    """Those that this nvcc can compile for. PTX then stands in for the rest of a default list."""
+    """The archs that this nvcc knows. Unless `strict`, PTX covers the newer ones that it lacks."""
     codes = toolchain.known_archs()
     known = [arch for arch in archs if arch.sm.rstrip("af") in codes]
     if len(known) == len(archs):
@@ -95,8 +116,8 @@ def _warn_if_unserved(torch: Torch, toolchain: Toolchain) -> None:
     major, minor = map(int, torch.cuda.split(".")[:2])
     if major != toolchain.release[0] or minor < toolchain.release[1]:
         log.warning(
-            "This nvcc is %d.%d and this Torch has CUDA %s, so here the loader will pass over the "
-            "binary and run PyTorch code. Set CUDA_HOME to a %s toolkit.",
+            "This nvcc is %d.%d and this Torch has CUDA %s, so here the loader will skip the "
+            "binary. Set CUDA_HOME to a %s toolkit.",
             *toolchain.release,
             torch.cuda,
             torch.cuda,

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import PurePosixPath
 
-from ..errors import UsageError
-from ..project import Project, read_text, read_toml
+from ..core.errors import UsageError
+from ..core.project import Project, read_text
 from .archs import DEFAULT_ARCHS, Arch, parse_archs
+from .settings import ELSEWHERE, TomlTable, is_cuda, read_settings
 
 _COMPILED = {".cu", ".cpp", ".cc", ".cxx"}
 
@@ -26,11 +26,11 @@ class Unit:
 class Native:
     files: Mapping[str, bytes]  # by their path in the project, headers included
     units: tuple[Unit, ...]
-    stable_abi: tuple[int, int]
+    stable_abi: tuple[int, int] | None  # None: the binary serves one version of Torch
     archs: tuple[Arch, ...]
 
     def inputs(self, path: str) -> dict[str, bytes]:
-        """A file, and every listed file that it names, however indirectly."""
+        """A file, and every listed file that it includes, directly or not."""
         found, waiting = {}, [path]
         while waiting:
             if (name := waiting.pop()) not in found:
@@ -42,31 +42,19 @@ class Native:
 
 
 def read_native(project: Project) -> Native:
-    manifest = project.root / "build.toml"
-    values = read_toml(manifest).unwrap()
-    torch = _table(values, "torch", manifest)
-    kernels = _table(values, "kernel", manifest)
-    tables = [_table(kernels, name, manifest) for name in kernels]
-    tables = [table for table in tables if table.get("language") == "cpp-cuda"]
-    if not tables:
-        raise UsageError(
-            f'{manifest} has no [kernel.<name>] with language = "cpp-cuda".',
-            "Add one that lists the .cu files as `src`.",
-        )
-
-    files, units, capabilities = {}, {}, []
-    for table in (torch, *tables):
-        texts = {key: _texts(table, key, manifest) for key in _LISTS}
+    manifest = read_settings(project).tables
+    torch, kernels = manifest.table("torch"), _kernel_tables(manifest)
+    files, units = {}, {}
+    for table in (torch, *kernels):
+        texts = {key: table.texts(key) for key in ("src", "include", "cuda-flags", "cxx-flags")}
         includes = [f"-I{_inside(project, folder)}" for folder in texts["include"]]
         host_flags = [f"-Xcompiler={flag}".replace(",", r"\,") for flag in texts["cxx-flags"]]
-        capabilities += texts["cuda-capabilities"]
         for path in (_inside(project, name) for name in texts["src"]):
             files[path] = read_text(project.root / path).encode()
             if (suffix := PurePosixPath(path).suffix) in _COMPILED:
                 flags = texts["cuda-flags"] if suffix == ".cu" else host_flags
                 units[path] = Unit(path, (*includes, *flags))
-    archs = parse_archs(capabilities) if capabilities else DEFAULT_ARCHS
-    return Native(files, tuple(units.values()), _stable_abi(torch, manifest), archs)
+    return Native(files, tuple(units.values()), _stable_abi(project, torch), _archs(kernels[0]))
 
 
 def unlisted(project: Project, native: Native) -> list[str]:
@@ -76,20 +64,28 @@ def unlisted(project: Project, native: Native) -> list[str]:
     return [path for path in sources if path not in native.files]
 
 
-_LISTS = ("src", "include", "cuda-flags", "cxx-flags", "cuda-capabilities")
+def _kernel_tables(manifest: TomlTable) -> list[TomlTable]:
+    parent = manifest.table("kernel")
+    kernels = [parent.table(name) for name in parent.values]
+    if not kernels:
+        raise UsageError(
+            f'{manifest.file} has no [kernel.<name>] with language = "cpp-cuda".',
+            "Add one that lists the .cu files as `src`.",
+        )
+    for kernel in kernels:
+        if not is_cuda(kernel):
+            raise kernel.error("language", 'kernelgen compiles only "cpp-cuda".')
+        if set(kernel.texts("depends")) - {"torch"}:
+            raise kernel.error("depends", f'kernelgen provides only "torch". {ELSEWHERE}')
+        if _archs(kernel) != _archs(kernels[0]):
+            fix = f"All kernels go into one binary: list the same GPUs as [{kernels[0].name}]."
+            raise kernel.error("cuda-capabilities", fix)
+    return kernels
 
 
-def _table(parent: dict[str, Any], key: str, manifest: Path) -> dict[str, Any]:
-    if not isinstance(table := parent.get(key, {}), dict):
-        raise UsageError(f"{manifest}: `{key}` holds {table!r}.", "Make it a table.")
-    return table
-
-
-def _texts(table: dict[str, Any], key: str, manifest: Path) -> list[str]:
-    texts = table.get(key, [])
-    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
-        raise UsageError(f"{manifest}: `{key}` holds {texts!r}.", "Make it a list of quoted texts.")
-    return [text.strip() for text in texts]
+def _archs(kernel: TomlTable) -> tuple[Arch, ...]:
+    capabilities = kernel.texts("cuda-capabilities")
+    return parse_archs(capabilities) if capabilities else DEFAULT_ARCHS
 
 
 def _inside(project: Project, name: str) -> str:
@@ -103,13 +99,15 @@ def _inside(project: Project, name: str) -> str:
     return str(path)
 
 
-def _stable_abi(torch: dict[str, Any], manifest: Path) -> tuple[int, int]:
-    version = torch.get("stable-abi")
+def _stable_abi(project: Project, torch: TomlTable) -> tuple[int, int] | None:
+    version = torch.values.get("stable-abi")
     version = version.get("cuda") if isinstance(version, dict) else version
+    if version is None and not project.generated:
+        return None
     match = re.fullmatch(r"(\d+)\.(\d+)", version.strip()) if isinstance(version, str) else None
     if match is None or (int(match[1]), int(match[2])) < (2, 10):
         raise UsageError(
-            f"{manifest}: this build needs Torch's stable ABI, at 2.10 or later.",
+            f"{torch.file}: this build needs Torch's stable ABI, at 2.10 or later.",
             'Under [torch], set stable-abi = { cuda = "2.10" }.',
         )
     return int(match[1]), int(match[2])

@@ -1,14 +1,17 @@
-"""What a binary asks of the system that loads it, read from its dynamic tables."""
+"""The symbols and library versions that a binary needs, read from its ELF tables."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..errors import KernelgenError
+from ..core.errors import KernelgenError
 from .toolchain import run
 
 # The newest symbol versions of manylinux_2_28, which the Hub asks for.
 _NEWEST = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
+
+_STABLE_SYMBOL = r"(aoti_)?torch_\w+"
+_TORCH_SYMBOL = r"[^(]*\b(at|c10|caffe2|torch)::.*"  # in the name, not in the parameters
 
 OLDER_TOOLCHAIN = (
     "Build with a toolchain that targets it: install conda-forge's gxx_linux-64=13 and "
@@ -50,12 +53,9 @@ def require_portable(root: Path, variants: Iterable[str]) -> None:
             )
 
 
-def unresolved_symbols(binary: Path) -> list[str]:
-    """What no library answered for at the link, other than Torch's stable C functions."""
+def unresolved_symbols(binary: Path, *, stable: bool = True) -> list[str]:
+    """The symbols that no linked library defines, other than those that Torch will."""
+    torchs = _STABLE_SYMBOL if stable else f"{_STABLE_SYMBOL}|{_TORCH_SYMBOL}"
     table = run(["readelf", "--dyn-syms", "--wide", "--demangle", binary])
     undefined = re.findall(r"GLOBAL +\w+ +UND (.+)", table)
-    return [
-        name
-        for name in undefined
-        if "@" not in name and not re.fullmatch(r"(aoti_)?torch_\w+", name)
-    ]
+    return [name for name in undefined if "@" not in name and not re.fullmatch(torchs, name)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..errors import KernelgenError, UsageError
+from ..core.errors import KernelgenError, UsageError
 
 INSTALL_NVCC = (
     "Install kernelgen with its `cuda` extra, which brings NVIDIA's compiler wheels; "
@@ -32,7 +32,7 @@ class Toolchain:
 
     @property
     def cuda(self) -> str:
-        """As in a variant's name."""
+        """The CUDA release as a variant's name spells it, such as cu130."""
         return "cu{}{}".format(*self.release)
 
     def versions(self) -> str:
@@ -89,6 +89,11 @@ class Torch:
     version: str
     cuda: str | None
 
+    @property
+    def release(self) -> tuple[int, int]:
+        major, minor = self.version.split(".")[:2]
+        return int(major), int(minor)
+
 
 def installed_torch() -> Torch:
     spec = find_spec("torch")
@@ -100,7 +105,7 @@ def installed_torch() -> Torch:
 
 
 def run(command: Sequence[str | Path], folder: Path | None = None, *, failure: str = "") -> str:
-    """What a tool printed. If it fails, that is passed on under `failure`."""
+    """Run a tool and return its output. If it fails, the error quotes that after `failure`."""
     done = subprocess.run(
         command,
         cwd=folder,

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import KernelgenError, UsageError
-from ..project import Project, read_text
+from ..core.errors import KernelgenError, UsageError
+from ..core.files import Files
+from ..core.project import Project, read_text
+from .ignored import without_ignored
 from .native import read_native
-
-Files = Mapping[str, bytes]
+from .settings import DEVICES, read_settings
 
 _OPS = '''"""Written by the build: the op namespace that is this build's alone."""
 
@@ -32,9 +33,6 @@ import torch
 
 torch.ops.load_library(str(Path(__file__).with_name("{library}")))"""
 
-# What a package can need at run time. Anything else in the folder, such as a key, stays home.
-_DATA_SUFFIXES = {".json", ".pyi", ".typed"}
-
 
 @dataclass(frozen=True)
 class Variant:
@@ -49,11 +47,12 @@ def read_sources(project: Project) -> Files:
             f"{project.sources / '__init__.py'} is missing.",
             "The folder under torch-ext/ must match `name` in build.toml.",
         )
-    files = {}
+    # Any other file in the folder, such as a key, is left out.
+    suffixes, paths = {".py", *read_settings(project).data_suffixes}, []
     for path in sorted(project.sources.rglob("*")):
         relative = path.relative_to(project.sources)
         hidden = any(part.startswith(".") or part == "__pycache__" for part in relative.parts)
-        if hidden or not (path.is_dir() or path.suffix in {".py", *_DATA_SUFFIXES}):
+        if hidden or not (path.is_dir() or path.suffix in suffixes):
             continue
         if not path.resolve().is_relative_to(project.root):
             raise UsageError(
@@ -62,15 +61,23 @@ def read_sources(project: Project) -> Files:
         if path.is_dir() and path.is_symlink():
             raise UsageError(f"{path} is a link to a folder.", "Move the folder there instead.")
         if path.is_file():
-            files[relative.as_posix()] = _source(path)
+            paths.append(path)
+    files = {
+        path.relative_to(project.sources).as_posix(): _source(path)
+        for path in without_ignored(project.root, paths)
+    }
+    if "__init__.py" not in files:
+        raise UsageError(f"git ignores {project.sources}.", "Take it out of .gitignore.")
     for reserved in ("_ops.py", "metadata.json"):
         files.pop(reserved, None)
     return files
 
 
 def content_hash(project: Project, sources: Files) -> str:
-    """Names these sources: every variant built from them has it at the end of its id."""
+    """A hash of the sources. It ends the id of every variant that is built from them."""
     described: list[object] = [project.name, project.version, project.license, digest(sources)]
+    settings = read_settings(project)
+    described += [[device, more] for device in DEVICES if (more := settings.metadata(device))]
     if project.backend == "cuda":
         native = read_native(project)
         units = [[unit.path, *unit.flags] for unit in native.units]
@@ -98,6 +105,7 @@ def with_metadata(
         "version": project.version,
         "license": project.license,
         "python-depends": [],
+        **read_settings(project).metadata(str(backend["type"])),
         "backend": backend,
         "digest": {"algorithm": "sha256", "files": digest(files)},
     }
@@ -112,12 +120,14 @@ def digest(files: Files) -> dict[str, str]:
 
 
 def _source(path: Path) -> bytes:
+    if path.suffix not in (".py", ".pyi", ".json"):  # `pyext` can list binary files
+        return path.read_bytes()
     text = read_text(path)
     if path.suffix == ".py":
         try:
             ast.parse(text)
         except SyntaxError as error:
             raise KernelgenError(
-                f"{path}:{error.lineno}: {error.msg}", "Mend it; the last build is untouched."
+                f"{path}:{error.lineno}: {error.msg}", "Fix it; the last build is untouched."
             ) from None
     return text.encode()

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..errors import UsageError
-from ..package import open_package, require_uses
-from ..project import StrPath
-from .catalog import group_of, select
+from ..core.errors import UsageError
+from ..core.project import StrPath
+from ..loading.package import open_package, require_uses
+from .catalog import STARTED_WITH, group_of, select
 from .job import Job, Options
 from .report import CheckResult, Report
 from .supervisor import supervise, warm_worker
@@ -41,19 +41,23 @@ def check(
     if not 0 <= seed < 2**32:
         raise UsageError(f"The seed can't be {seed}.", f"Choose one from 0 to {2**32 - 1}.")
     package = open_package(target, use=use, trust_remote_code=trust_remote_code)
-    if not package.project and any(group_of(name) != "package" for name in names):
+    needs_mapping = any(group_of(name) != "package" for name in names)
+    # Someone's project may have only functions. Then the checks of layers are skipped.
+    if needs_mapping and not package.generated and (package.layer_classes or not package.project):
         require_uses(package)
 
     options = Options(seed=seed, full=full, real_weights=model is not None)
     limit = timeout or (FULL_TIMEOUT if full else TIMEOUT)
-    report = supervise(Job(package, names, model, trust_remote_code, options, limit))
+    running_order = tuple(sorted(names, key=STARTED_WITH.__contains__))
+    report = supervise(Job(package, running_order, model, trust_remote_code, options, limit))
+    results = sorted(report.checks, key=lambda result: names.index(result.name))
 
     command = ["kernelgen", "check", *([str(target)] if target else [])]
     valued = [("--model", model), ("--seed", seed), ("--timeout", timeout)]
     for flag, value in [*valued, *(("--use", text) for text in use)]:
         command += [flag, str(value)] if value else []
     command += ["--full"] * full + ["--trust-remote-code"] * trust_remote_code
-    return replace(report, checks=tuple(_with_replay(c, command) for c in report.checks))
+    return replace(report, checks=tuple(_with_replay(c, command) for c in results))
 
 
 def _with_replay(result: CheckResult, command: Sequence[str]) -> CheckResult:

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import UsageError, suggest
+from ..core.errors import UsageError, suggest
 
 # In the order that they run: a check that explains a fault comes before those that trip on it.
 GROUPS = {
@@ -27,6 +27,7 @@ GROUPS = {
         "logits",
         "decode",
         "train",
+        "loss",
         "sharded",
         "reload",
         "save",
@@ -38,9 +39,12 @@ GROUPS = {
         "backward",
         "float16",
         "bfloat16",
+        "sizes",
         "widths",
+        "loss-sizes",
         "strides",
         "values",
+        "routing",
         "inputs",
         "repeat",
         "wrapped",
@@ -52,6 +56,8 @@ GROUPS = {
         "gpu-targets",
     ),
 }
+# These work in another process. Their `start` runs with the named group, and their `run` last.
+STARTED_WITH = {"standalone": "model", "gpu-targets": "layer"}
 # Every file in optional/ is a check that runs only when it is asked for.
 OPTIONAL = tuple(
     module.name.replace("_", "-")

@@ -1,9 +1,9 @@
-"""What the parent asks of the worker, and what the worker says back."""
+"""What the parent asks of the check worker, and the progress that the worker reports."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..package import Package
+from ..loading.package import Package
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,3 @@ class Step:
 
     check: str
     case: str
-
-
-@dataclass(frozen=True)
-class Raised:
-    """The request itself was bad."""
-
-    message: str
-    fix: str
-    exit_code: int
-
-
-@dataclass(frozen=True)
-class Ended:
-    exit_code: int

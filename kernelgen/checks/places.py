@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..package import Package
+from ..loading.package import Package
 
 
 def source_name(package: Package, file: Path) -> str:

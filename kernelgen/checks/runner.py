@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..errors import KernelgenError
+from ..core.errors import KernelgenError
+from ..loading.package import Package
 from ..model import ModelSource
-from ..package import Package
 from . import catalog
-from .harness.subject import OnStep, Subject
+from .harness.setup import OnStep
+from .harness.subject import Subject
 from .harness.verdict import Failed, Skipped, as_failure
 from .job import Options
 from .report import CheckResult
@@ -45,10 +46,11 @@ def results(
         for name in names:
             with warnings.catch_warnings(record=True, action="always") as warned:
                 subject.begin(name, warned)
-                if catalog.group_of(name) == "layer" and "gpu-targets" in names:
-                    with suppress(Exception):  # gpu-targets meets the same error, and reports it
-                        subject.compilation  # noqa: B018  (starts it, beside the other checks)
-                    subject.step("")
+                for later, group in catalog.STARTED_WITH.items():
+                    if later in names and catalog.group_of(name) == group:
+                        with suppress(Exception):  # that check meets the same error, and reports it
+                            subject.once(catalog.load(later).start)
+                        subject.step("")
                 result = _result(name, subject, reported)
             yield result
 

@@ -1,117 +1,55 @@
-"""The parent's side: start a worker, collect its results, and carry on after it dies."""
+"""The parent's side of `check`: start a worker, collect its results, and go on if it dies."""
 
 import logging
-import os
-import pickle
 import re
 import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import psutil
-
-from ..errors import KernelgenError, UsageError
-from .job import Ended, Job, Raised, Ready, Step
+from ..core.errors import KernelgenError
+from ..core.processes import Child, ChildFailed
+from .job import Job, Ready, Step
 from .places import in_package
 from .report import CheckResult, Report
+from .worker import run_job, warm_up, warm_up_fully
 
 log = logging.getLogger(__name__)
 
-MOST_HANGS = 3  # a kernel that hangs does so in every check
+MOST_HANGS = 3  # a kernel that hangs usually hangs in every check
 _OUT_OF_TIME = "No answer within the time limit"
 
-_kept: ContextVar["Worker | None"] = ContextVar("worker", default=None)
-
-
-def python_command(module: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment of a child that imports exactly what this process would."""
-    paths = [*filter(None, sys.path), str(Path(__file__).parents[2])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
-    return [sys.executable, "-P", "-m", module], environment
-
-
-class Worker:
-    """A process that has paid for the imports. It is started again whenever it is gone."""
-
-    def __init__(self) -> None:
-        self._process: Any = None
-        self._scratch = tempfile.TemporaryDirectory(prefix="kernelgen-check-")
-        self._output = Path(self._scratch.name, "output")
-
-    def run(self, job: Job) -> Iterator[object]:
-        """Everything that the worker says about `job`, up to and including `Ended`."""
-        self._output.write_bytes(b"")
-        if self._process is None:
-            self._start()
-        event = None
-        try:
-            pickle.dump(job, self._process.stdin)
-            self._process.stdin.flush()
-            while not isinstance(event, Ended):
-                yield (event := pickle.load(self._process.stdout))
-        except (EOFError, BrokenPipeError):
-            yield Ended(self._process.wait())
-        finally:
-            if not isinstance(event, Ended):
-                self._stop()
-
-    def output(self) -> str:
-        return self._output.read_text(errors="replace")
-
-    def close(self) -> None:
-        self._stop()
-        self._scratch.cleanup()
-
-    def _start(self) -> None:
-        command, environment = python_command(f"{__package__}.worker")
-        with self._output.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*command, self._scratch.name],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                env=environment,
-            )
-
-    def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process is None:
-            return
-        with suppress(BrokenPipeError), process:
-            if process.poll() is None:
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    with suppress(psutil.NoSuchProcess):
-                        child.kill()
-                process.kill()
+_shared_worker: ContextVar[Child | None] = ContextVar("worker", default=None)
 
 
 @contextmanager
-def warm_worker() -> Iterator[Worker]:
-    """Let every `check` in the block share one worker. Each job still gets a fresh fork of it."""
-    if kept := _kept.get():
-        yield kept
+def warm_worker(*, fully: bool = True) -> Iterator[Child]:
+    """Let every `check` in the block share one worker's imports. Each runs in a fresh fork."""
+    if shared := _shared_worker.get():
+        yield shared
         return
-    with closing(Worker()) as worker:
-        token = _kept.set(worker)
+    with closing(Child(warm_up=warm_up_fully if fully else warm_up)) as worker:
+        token = _shared_worker.set(worker)
         try:
             yield worker
         finally:
-            _kept.reset(token)
+            _shared_worker.reset(token)
 
 
 def supervise(job: Job) -> Report:
     results: list[CheckResult] = []
-    log.info("Starting the checks")
-    with warm_worker() as worker:
+    log.info("Running %d check%s", len(job.names), "s" * (len(job.names) > 1))
+    # The scratch folder is made here, because a worker that crashes can't clean up.
+    with (
+        tempfile.TemporaryDirectory(prefix="kernelgen-check-") as scratch,
+        warm_worker(fully=False) as worker,
+    ):
         while len(results) < len(job.names):
-            ready, more = _attempt(worker, replace(job, names=job.names[len(results) :]))
+            rest = replace(job, names=job.names[len(results) :])
+            ready, more = _attempt(worker, rest, Path(scratch), job.names)
             results += more
             if sum(_OUT_OF_TIME in result.detail for result in results) >= MOST_HANGS:
                 why = f"{MOST_HANGS} checks have already run out of time."
@@ -119,46 +57,46 @@ def supervise(job: Job) -> Report:
     return Report(tuple(results), ready.model, ready.hardware, ready.versions)
 
 
-def _attempt(worker: Worker, job: Job) -> tuple[Ready, list[CheckResult]]:
-    """The results of one worker process: at least one, since its death is a result."""
-    results, ready, step, raised, exit_code = [], None, None, None, 0
-    for event in worker.run(job):
-        match event:
-            case Ready():
-                ready = event
-            case Step():
-                if step is None:
-                    log.info("Checking %s", event.check)
-                step = event
-            case CheckResult():
-                results.append(event)
-                step = None
-            case Raised():
-                raised = event
-            case Ended():
-                exit_code = event.exit_code
-    if raised:
-        kind = UsageError if raised.exit_code == UsageError.exit_code else KernelgenError
-        raise kind(raised.message, raised.fix)
+def _attempt(
+    worker: Child, job: Job, scratch: Path, all_names: tuple[str, ...]
+) -> tuple[Ready, list[CheckResult]]:
+    """The results of one worker process. If it dies, the check that was running fails."""
+    results, ready, step = [], None, None
+    try:
+        with closing(worker.stream(run_job, job, scratch)) as events:
+            for event in events:
+                match event:
+                    case Ready():
+                        ready = event
+                    case Step():
+                        if step is None:
+                            progress = (all_names.index(event.check), len(all_names))
+                            log.debug("Checking %s", event.check, extra={"progress": progress})
+                        step = event
+                    case CheckResult():
+                        results.append(event)
+                        step = None
+        ending = ChildFailed(0, worker.output())  # a failure only if it exited inside a check
+    except ChildFailed as failure:
+        ending = failure
     if ready is None or not (step or results):
-        last_lines = worker.output().strip().splitlines()[-8:]
-        raise KernelgenError("The checks couldn't start.", "\n".join(last_lines))
+        raise KernelgenError("The checks couldn't start.", ending.last_lines(8))
     if step:
-        detail = _death(job, step, exit_code, worker.output())
-        results.append(CheckResult(step.check, "failed", detail))
+        results.append(CheckResult(step.check, "failed", _describe_death(job, step, ending)))
     return ready, results
 
 
-def _death(job: Job, step: Step, exit_code: int, output: str) -> str:
-    if re.search(r"^Timeout \(.*\)!$", output, re.M):
+def _describe_death(job: Job, step: Step, death: ChildFailed) -> str:
+    if death.timed_out:
         what = f"{_OUT_OF_TIME} of {job.timeout:g} s."
         cause = "a loop that never ends. If it is only slow, raise --timeout."
     else:
-        how = signal.strsignal(-exit_code) if exit_code < 0 else f"exit status {exit_code}"
+        code = death.exit_code
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         what = f"The process died ({how})."
         cause = "an access out of bounds, an abort, or no memory left."
-    # faulthandler's stack, innermost first.
-    frames = re.findall(r'^  File "(.*)", line (\d+) in ', output, re.M)
+    # faulthandler prints the innermost frame first.
+    frames = re.findall(r'^  File "(.*)", line (\d+) in ', death.output, re.M)
     place = in_package(job.package, [(file, int(line)) for file, line in frames])
     lines = [step.case, what, place and f"At {place}", f"Likely cause: {cause}"]
     return "\n".join(filter(None, lines))

@@ -6,7 +6,7 @@ import typer
 
 import kernelgen
 
-from .shell import Folder, Json, Model, TrustRemoteCode, on_project
+from .shell import Folder, Json, Model, TrustRemoteCode, Uses, on_project
 
 
 def bench(
@@ -25,8 +25,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Time just layers, model, or of the model: generate, prefill, decode, train. "
-            "Repeatable.",
+            help="Time just layers, model, or of the model: generate, prefill, decode, train, "
+            "static. Repeatable.",
         ),
     ] = None,
     peers: Annotated[
@@ -38,6 +38,7 @@ def bench(
             "compile-model. Default: all but the last, which takes minutes. Repeatable.",
         ),
     ] = None,
+    use: Uses = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
@@ -51,6 +52,7 @@ def bench(
             shapes=shapes or (),
             only=only or (),
             peers=peers or (),
+            use=use or (),
             trust_remote_code=trust_remote_code,
         ),
         folder,

@@ -5,7 +5,7 @@ import typer
 import kernelgen
 
 from . import writing
-from .shell import Model, TrustRemoteCode
+from .shell import Inputs, Model, TrustRemoteCode
 
 
 def fuse(
@@ -15,6 +15,7 @@ def fuse(
     ],
     name: Annotated[str | None, typer.Option(help="The project's name.")] = None,
     model: Model = None,
+    inputs: Inputs = None,
     backend: writing.Backend = None,
     out: writing.Out = None,
     keep_projections: writing.KeepProjections = False,
@@ -30,6 +31,7 @@ def fuse(
         selectors,
         name=name,
         model=model,
+        inputs=inputs,
         backend=backend,
         out=out,
         keep_projections=keep_projections,

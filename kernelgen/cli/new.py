@@ -4,16 +4,16 @@ import typer
 
 import kernelgen
 
-from ..plan.catalog import recipes
+from ..recipes.catalog import recipes
 from . import writing
-from .shell import Model, TrustRemoteCode
+from .shell import Inputs, Model, TrustRemoteCode
 
 
 def _list_recipes(asked: bool) -> None:
     if asked:
         for recipe in recipes():
             name = f"({recipe.name})" if recipe.last_resort else recipe.name
-            typer.echo(f"{recipe.command:<5}{name:<11}{recipe.summary}")
+            typer.echo(f"{recipe.command:<5}{name:<16}{recipe.summary}")
         raise typer.Exit
 
 
@@ -25,6 +25,7 @@ def new(
         str | None, typer.Option(metavar="CLASS", help="The model's class to replace.")
     ] = None,
     model: Model = None,
+    inputs: Inputs = None,
     backend: writing.Backend = None,
     out: writing.Out = None,
     rename: Annotated[
@@ -34,6 +35,9 @@ def new(
         list[str] | None, typer.Option(metavar="A,B=AB", help="Merge linear layers into one.")
     ] = None,
     stateless: Annotated[bool, typer.Option("--stateless", help="Write no Layout.")] = False,
+    blank: Annotated[
+        bool, typer.Option("--blank", help="Derive nothing: leave the kernel for you to write.")
+    ] = False,
     keep_projections: writing.KeepProjections = False,
     description: writing.Description = "",
     author: writing.Author = "",
@@ -51,11 +55,13 @@ def new(
         name,
         replaces=replaces,
         model=model,
+        inputs=inputs,
         backend=backend,
         out=out,
         rename=rename or (),
         merge=merge or (),
         stateless=stateless,
+        blank=blank,
         keep_projections=keep_projections,
         description=description,
         author=author,

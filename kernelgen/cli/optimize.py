@@ -1,31 +1,57 @@
-import shlex
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
 import kernelgen
 
 from .check import show_report
-from .shell import ModelArgument, TrustRemoteCode
-from .writing import Out, short_path
+from .outcome import show_outcome
+from .progress import progress_bar
+from .shell import Inputs, ModelArgument, TrustRemoteCode
+
+Train = Annotated[
+    bool, typer.Option("--train", help="Add the fused loss, which trains in far less memory.")
+]
 
 
 def optimize(
-    model: ModelArgument, out: Out = None, trust_remote_code: TrustRemoteCode = False
+    model: ModelArgument,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The new project's folder. Default: MODEL-kernels."),
+    ] = None,
+    inputs: Inputs = None,
+    trust_remote_code: TrustRemoteCode = False,
+    train: Train = False,
+    merge_weights: Annotated[
+        bool,
+        typer.Option(
+            "--merge-weights", help="Merge projections, under new names, and fuse no whole layer."
+        ),
+    ] = False,
+    verbose: Annotated[
+        bool,
+        typer.Option(
+            "--verbose", "-v", help="Also show every check, every timing and the snippet."
+        ),
+    ] = False,
 ) -> None:
     """Write, check and time one package with every kernel that fits a model."""
-    from ..benchmark.table import table
+    with progress_bar():
+        result = kernelgen.optimize(
+            model,
+            out=out,
+            inputs=inputs,
+            train=train,
+            merge_weights=merge_weights,
+            trust_remote_code=trust_remote_code,
+        )
+    if verbose:
+        from ..benchmark.table import table
 
-    result = kernelgen.optimize(model, out=out, trust_remote_code=trust_remote_code)
-    folder = short_path(result.root)
-    show_report(result.report)
-    if result.speed:
-        typer.echo(f"\n{table(result.speed)}")
-    elif result.report.ok:
-        typer.echo("There is no GPU, so nothing was timed. On one, run: kernelgen bench")
-    for layer, reason in result.dropped.items():
-        typer.echo(f"Left out {layer}: {reason}")
-    typer.echo(f"\nWrote {', '.join(result.layers)} to {folder}")
-    if not result.ok:
-        raise typer.Exit(1)
-    typer.echo(f"\nPublish it:\n\n  kernelgen push OWNER/REPO {shlex.quote(folder)}")
-    typer.echo(f"\nThen load it:\n\n{result.snippet}")
+        show_report(result.report, verbose=True)
+        typer.echo(f"\n{table(result.speed)}\n" if result.speed else "")
+        typer.echo(result.snippet)
+    show_outcome(result, trust_remote_code=trust_remote_code)
+    raise typer.Exit(0 if result.ok else 1)

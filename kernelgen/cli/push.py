@@ -8,10 +8,11 @@ import typer
 
 import kernelgen
 
-from .shell import Folder, Json, TrustRemoteCode, on_project
+from .progress import progress_bar
+from .shell import Folder, Json, Model, TrustRemoteCode, Uses, on_project
 
 if TYPE_CHECKING:
-    from ..hub.publish import Push
+    from ..publishing.publish import Push
 
 
 def push(
@@ -45,14 +46,18 @@ def push(
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="Seconds for one case of the check.")
     ] = None,
+    model: Model = None,
+    use: Uses = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
     """Check a project, then publish it to the Hugging Face Hub."""
     if repo and folder is None and Path(repo).is_dir() and not re.fullmatch(r"\w[^/]*/[^/]+", repo):
         folder, repo = Path(repo), None
-    pushed = on_project(
-        lambda project: kernelgen.push(
+
+    @progress_bar(keep_lines=True)
+    def run(project: Path | None) -> "Push":
+        return kernelgen.push(
             repo,
             project,
             private=private,
@@ -62,10 +67,12 @@ def push(
             overwrite_readme=overwrite_readme,
             allow_unportable=allow_unportable,
             timeout=timeout,
+            model=model,
+            use=use or (),
             trust_remote_code=trust_remote_code,
-        ),
-        folder,
-    )
+        )
+
+    pushed = on_project(run, folder)
     typer.echo(json.dumps(asdict(pushed), indent=2) if as_json else _summary(pushed))
 
 

@@ -1,7 +1,5 @@
-"""What every command shares: progress on stderr, exit codes, and choosing among projects."""
+"""What every command shares: options, exit codes, and choosing among projects."""
 
-import logging
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +8,18 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperGroup
 
-from ..errors import KernelgenError, SeveralProjects, one_line
+from ..core.errors import KernelgenError, SeveralProjects, one_line
+from .progress import show_log
 
 T = TypeVar("T")
+
+
+def _not_blank(text: str) -> str:
+    """An unset shell variable would otherwise mean the default model."""
+    if not text.strip():
+        raise typer.BadParameter("It is empty. Name a model, such as Qwen/Qwen3-0.6B or llama.")
+    return text
+
 
 Folder = Annotated[
     Path | None,
@@ -27,7 +34,19 @@ Model = Annotated[
 ]
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A Hub id or URL, a local folder, or a model type."),
+    typer.Argument(
+        metavar="MODEL",
+        callback=_not_blank,
+        help="A Hub id or URL, a local folder, or a model type.",
+    ),
+]
+Inputs = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Example inputs of the model, as safetensors."),
+]
+Uses = Annotated[
+    list[str] | None,
+    typer.Option("--use", metavar="KEY=Class", help="The mapping, where the card shows none."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 TrustRemoteCode = Annotated[
@@ -43,7 +62,7 @@ class Commands(TyperGroup):
         return super().parse_args(ctx, ["--debug"] * (others != args) + others)
 
     def invoke(self, ctx: Any) -> Any:
-        _show_progress()
+        show_log()
         try:
             return super().invoke(ctx)
         except (KernelgenError, OSError) as error:
@@ -68,19 +87,3 @@ def on_project(action: Callable[[Any], T], folder: Any) -> T:
     while answer not in choices:
         answer = typer.prompt("Which project", err=True).strip()
     return action(choices[answer])
-
-
-class _Progress(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        colour = "yellow" if record.levelno >= logging.WARNING else None
-        typer.secho(record.getMessage(), err=True, fg=colour, dim=colour is None)
-
-
-def _show_progress() -> None:
-    logger = logging.getLogger("kernelgen")
-    logger.handlers = [_Progress()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    # The libraries' own bars and advice would be about twins that the user never sees.
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

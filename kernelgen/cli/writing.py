@@ -1,4 +1,4 @@
-"""The options and the output that the commands which write a project share."""
+"""Options and output shared by the commands that write a project."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,7 +19,7 @@ Out = Annotated[
 ]
 KeepProjections = Annotated[
     bool,
-    typer.Option("--keep-projections", help="Leave gate and up as two layers, for LoRA's sake."),
+    typer.Option("--keep-projections", help="Keep gate and up as two layers, for LoRA."),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the files, and write none.")]
 Description = Annotated[str, typer.Option(help="For the card.", rich_help_panel=_CARD)]

@@ -1,1 +1,1 @@
-"""Publishing to the Hugging Face Hub, and fetching from it."""
+"""The client for the Hugging Face Hub: names, requests, errors and downloads."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from huggingface_hub import constants, parse_hf_uri
 from huggingface_hub.utils import validate_repo_id
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 
 MAIN = "main"
 README = "README.md"

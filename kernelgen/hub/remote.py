@@ -18,14 +18,15 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import GatedRepoError, OIDCError, RepositoryNotFoundError
 
-from ..builder.variant import Files
-from ..errors import UsageError
+from ..compat.hub_client import validate_card
+from ..core.errors import UsageError
+from ..core.files import Files
 from .failures import LOG_IN, Conflict, HubError, retrying
 
 log = logging.getLogger(__name__)
 
 KERNEL = "kernel"
-RECENT_PULL_REQUESTS = 10  # each costs a request to compare
+RECENT_PULL_REQUESTS = 10  # comparing with each one takes a request
 _MAY_NOT_CREATE = (
     'Ask for "Kernels Creation" at https://huggingface.co/settings/account. '
     "The token must also be able to write, as that owner."
@@ -81,18 +82,23 @@ def has_token() -> bool:
         raise UsageError(str(error), LOG_IN) from None
     # The HTTP library would quote such a token in its error.
     if token and not (token.isascii() and token.isprintable()):
-        raise UsageError("The Hugging Face token has characters that no token has.", LOG_IN)
+        raise UsageError(
+            "The Hugging Face token has characters that aren't printable ASCII.", LOG_IN
+        )
     return token is not None
 
 
 class Remote:
-    def __init__(self, repo_id: str) -> None:
-        """Looks the repo up. `repo_id` then has the Hub's spelling, and follows a rename."""
+    def __init__(self, repo_id: str, *, once: bool = False) -> None:
+        """Looks the repo up. `repo_id` then has the Hub's spelling, and follows a rename.
+
+        With `once`, the lookup isn't retried.
+        """
         self.repo_id = repo_id
         self.api = HfApi(library_name="kernelgen", token=has_token())
         self.exists = self.private = False
         self._blobs: dict[str, bytes] = {}
-        retrying(f"look up {repo_id}", self._look_up)
+        retrying(f"look up {repo_id}", self._look_up, once=once)
 
     @property
     def url(self) -> str:
@@ -136,6 +142,9 @@ class Remote:
                 self._blobs[file.blob_id] = Path(saved).read_bytes()
         return self._blobs[file.blob_id]
 
+    def validate_card(self, card: str) -> None:
+        retrying("validate the card", lambda: validate_card(self.api, card, KERNEL))
+
     def create(self, *, private: bool) -> None:
         retrying(
             f"create {self.repo_id}",
@@ -161,7 +170,7 @@ class Remote:
         except HubError as error:
             if error.status != 409:
                 raise
-            if self.branches().get(branch) != at.sha:  # or else an earlier try made it
+            if self.branches().get(branch) != at.sha:  # if it is there, an earlier try created it
                 raise Conflict(self.repo_id, branch) from error
 
     def delete_branch(self, branch: str) -> None:
@@ -196,7 +205,7 @@ class Remote:
             if late := landed():  # a try that had timed out was applied after all
                 return late
             raise Conflict(self.repo_id, branch) from error
-        # The client sends nothing, not even the parent, when the head has these files already.
+        # If the head has these files already, the client skips the commit and its parent check.
         if not made.results_from(parent, changes):
             raise Conflict(self.repo_id, branch)
         return made
@@ -243,7 +252,7 @@ class Remote:
         self, branch: str, parent: Commit, changes: Changes, message: str, create_pr: bool = False
     ) -> CommitInfo:
         additions = [CommitOperationAdd(*file) for file in changes.writes.items()]
-        # Left to itself, the client drops every file that the repo's .gitignore matches.
+        # By default the client drops every file that the repo's .gitignore matches.
         self.api.preupload_lfs_files(
             self.repo_id,
             additions,

@@ -1,11 +1,13 @@
 """The user's model: its config, its true-size skeleton, and a small twin that can be run."""
 
 from .calls import Call, watch
+from .examples import EXAMPLES, dump_examples
 from .skeleton import Skeleton, build_skeleton
-from .source import ModelSource, dump_config, project_model, resolve_model
+from .source import ModelSource, dump_config, project_model, resolve_model, with_examples
 from .twin import Twin, build_twin, main_output
 
 __all__ = [
+    "EXAMPLES",
     "Call",
     "ModelSource",
     "Skeleton",
@@ -13,8 +15,10 @@ __all__ = [
     "build_skeleton",
     "build_twin",
     "dump_config",
+    "dump_examples",
     "main_output",
     "project_model",
     "resolve_model",
     "watch",
+    "with_examples",
 ]

@@ -24,7 +24,7 @@ class Call:
     output: Any
 
 
-def watch(twin: Twin) -> tuple[Call, ...]:
+def watch(twin: Twin, media: bool = True) -> tuple[Call, ...]:
     """Every module call of one forward pass, in the order that they began."""
     calls: list[Call] = []
     running: list[int] = []
@@ -42,5 +42,5 @@ def watch(twin: Twin) -> tuple[Call, ...]:
             before = partial(begin, path)
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(end, always_call=True))
-        run(twin)
+        run(twin, media)
     return tuple(calls)

@@ -7,7 +7,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
-from ..errors import Refused, one_line
+from ..core.errors import Refused, one_line
 
 # For a config that names no class, the first of these that knows its type wins.
 AUTO_CLASSES: Mapping[str, Mapping[str, Any]] = {
@@ -23,14 +23,32 @@ AUTO_CLASSES: Mapping[str, Mapping[str, Any]] = {
     "AutoModelForImageClassification": auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     "AutoModelForSpeechSeq2Seq": auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     "AutoModelForPreTraining": auto.MODEL_FOR_PRETRAINING_MAPPING_NAMES,
+    "AutoModelForCTC": auto.MODEL_FOR_CTC_MAPPING_NAMES,
+    "AutoModelForRNNT": auto.MODEL_FOR_RNNT_MAPPING_NAMES,
+    "AutoModelForTDT": auto.MODEL_FOR_TDT_MAPPING_NAMES,
+    "AutoModelForAudioClassification": auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForAudioFrameClassification": auto.MODEL_FOR_AUDIO_FRAME_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForAudioXVector": auto.MODEL_FOR_AUDIO_XVECTOR_MAPPING_NAMES,
+    "AutoModelForAudioTokenization": auto.MODEL_FOR_AUDIO_TOKENIZATION_NAMES,
+    "AutoModelForVideoClassification": auto.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForObjectDetection": auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
+    "AutoModelForSemanticSegmentation": auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES,
+    "AutoModelForDepthEstimation": auto.MODEL_FOR_DEPTH_ESTIMATION_MAPPING_NAMES,
+    "AutoModelForTimeSeriesPrediction": auto.MODEL_FOR_TIME_SERIES_PREDICTION_MAPPING_NAMES,
 }
+# The causal class of an encoder-decoder is its decoder alone.
+_WHOLE = ("AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq")
 
 
 def stock_class(config: PreTrainedConfig) -> tuple[type[PreTrainedModel], str]:
     """The class in Transformers for `config`, and the name of its Auto class."""
     named = config.architectures or ()
     parts = {type(getattr(config, key, None)) for key in config.sub_configs}
-    for name, auto_class in sorted(_known(config.model_type), key=lambda k: k[0] not in named):
+
+    def rank(known: tuple[str, str]) -> tuple[bool, bool]:
+        return known[0] not in named, config.is_encoder_decoder and known[1] not in _WHOLE
+
+    for name, auto_class in sorted(_known(config.model_type), key=rank):
         try:
             model_class = getattr(transformers, name)
             config_class = model_class.config_class
@@ -53,6 +71,13 @@ def custom_class(auto_map: Mapping[str, str], architectures: list[str]) -> str |
     provided = [name for name in AUTO_CLASSES if name in auto_map]
     named = [name for name in provided if auto_map[name].rpartition(".")[2] in architectures]
     return next(iter(named or provided), None)
+
+
+def types_by_class() -> dict[str, str]:
+    """The model type of each class that an Auto class loads. Of several, the plainest name."""
+    types = {kind for names in AUTO_CLASSES.values() for kind in names}
+    longest_first = sorted(types, key=lambda kind: (len(kind), kind), reverse=True)
+    return {name: kind for kind in longest_first for name, _ in _known(kind)}
 
 
 def _known(model_type: str) -> Iterator[tuple[str, str]]:

@@ -36,7 +36,7 @@ class Stack:
     paths: tuple[str, ...]  # of the module lists that hold them
     layers: tuple[Traits, ...]
     needed: tuple[int, ...]
-    runs: bool  # a tower's layers only have to load
+    runs: bool  # the main part; a tower's layers need only be built alike
 
     def choices(self) -> tuple[tuple[int, ...], ...]:
         """Layers to keep, fewest first. A rule such as "every fourth layer" needs a whole run."""
@@ -81,6 +81,9 @@ def find_stacks(
                 if _is_per_layer(key, value, count):
                     for traits, item in zip(layers, value, strict=True):
                         traits[_CONFIG, key] = repr(item)
+                elif where != main and _is_indices(key, value):  # such as those that are tapped
+                    for index, traits in enumerate(layers):
+                        traits[_CONFIG, key] = index in value
             stacks.append(
                 Stack(where, field, tuple(lists), tuple(layers), _cover(layers), where == main)
             )

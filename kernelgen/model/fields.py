@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
+from transformers import PreTrainedConfig
+
 Values = dict[str, Any]
 Where = tuple[str, ...]
 
@@ -13,6 +15,12 @@ def parts(values: Values, where: Where = ()) -> Iterator[tuple[Where, Values]]:
     for key, value in values.items():
         if isinstance(value, dict) and "model_type" in value:
             yield from parts(value, (*where, key))
+
+
+def main_part(config: PreTrainedConfig) -> Where:
+    """Where the text model is, or else the whole."""
+    text = config.get_text_config()
+    return next(((key,) for key in config.sub_configs if getattr(config, key, None) is text), ())
 
 
 def is_count(value: Any) -> TypeGuard[int]:

@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from ..errors import Refused, one_line
+from ..core.errors import Refused, UsageError, one_line
+from .config_limits import module_counter
 from .quiet import on_meta
 from .source import ModelSource
 
@@ -29,12 +31,12 @@ def build_skeleton(source: ModelSource) -> Skeleton:
     classes = {type(module) for module in true_size_model(source).modules()}
     with _recording(classes):
         model = true_size_model(source)
-    signatures = {cls: _init_signature(cls) for cls in classes}
+    signature_of: Any = functools.cache(_init_signature)  # `weight_norm` makes a class each time
     arguments = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if _RECORD in vars(module):
             args, kwargs = vars(module)[_RECORD]
-            arguments[path] = signatures[type(module)].bind(*args, **kwargs)
+            arguments[path] = signature_of(type(module)).bind(*args, **kwargs)
     for module in model.modules():
         vars(module).pop(_RECORD, None)
     return Skeleton(model, arguments)
@@ -42,11 +44,13 @@ def build_skeleton(source: ModelSource) -> Skeleton:
 
 def true_size_model(source: ModelSource) -> PreTrainedModel:
     try:
-        return on_meta(source.model_class, source.config)
+        with register_module_module_registration_hook(module_counter(source.name)):
+            return on_meta(source.model_class, source.config)
+    except UsageError:
+        raise
     except ImportError as error:
         raise Refused(
-            f"{source.name} needs a library that isn't installed ({one_line(error)}).",
-            "Install it.",
+            f"{source.name} needs a library that isn't installed.", " ".join(str(error).split())
         ) from error
     except Exception as error:
         raise Refused(

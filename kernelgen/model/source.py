@@ -4,18 +4,21 @@ import copy
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ..errors import Refused, UsageError, one_line
-from ..project import Project, StrPath, read_text
-from . import defaults, remote
-from .classes import custom_class, stock_class
+from ..core.errors import Refused, UsageError, one_line
+from ..core.project import Project, StrPath, read_text
+from . import defaults, hub_config
+from .classes import custom_class, stock_class, types_by_class
+from .config_limits import require_small_file, require_within_limits, too_deep
+from .examples import EXAMPLES, read_examples
 from .quiet import on_meta, quietly
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
@@ -35,7 +38,8 @@ DEFAULT_CONFIG = {
     "dtype": "bfloat16",
 }
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
-# Facts about one machine. An implementation can even name code on the Hub, to be run unasked.
+# These describe one machine, not the model. An implementation can also name a Hub kernel, whose
+# code Transformers would run without asking.
 _NOT_STORED = (
     "transformers_version",
     "_name_or_path",
@@ -52,35 +56,39 @@ class ModelSource:
     model_class: type[PreTrainedModel]
     auto_class: str
     checkpoint: str | None  # the Hub id or folder that may hold real weights
+    examples: dict[str, Tensor] | None = None  # the user's inputs for it
 
 
 def resolve_model(text: StrPath | None, *, trust_remote_code: bool = False) -> ModelSource:
-    """The model meant by a type, a Hub id or URL, a folder or a config file."""
+    """The model meant by a type, a class, a Hub id or URL, a folder or a config file."""
     if text is None:
         return _source(DEFAULT_MODEL, DEFAULT_CONFIG)
     typed = os.fspath(text).strip()
     if not typed:
-        raise UsageError("The model's name is empty.", remote.WAYS_TO_NAME)
-    if remote.is_url(typed):
-        return _from_hub(remote.repo_of_url(typed), trust_remote_code)
+        raise UsageError("The model's name is empty.", hub_config.WAYS_TO_NAME)
+    if hub_config.is_url(typed):
+        return _from_hub(hub_config.repo_of_url(typed), trust_remote_code)
 
     # Not Path's own methods: they raise on an unknown user and on a name that is too long.
     path = Path(os.path.abspath(os.path.expanduser(typed)))  # noqa: PTH100, PTH111
-    if os.path.isfile(path / remote.CONFIG):  # noqa: PTH113
-        return _from_file(path / remote.CONFIG, trust_remote_code)
+    if os.path.isfile(path / hub_config.CONFIG):  # noqa: PTH113
+        return _from_file(path / hub_config.CONFIG, trust_remote_code)
     types = {_folded(name): name for name in CONFIG_MAPPING}
     if isinstance(text, str) and (model_type := types.get(_folded(typed))):
-        return _from_type(model_type)
+        return from_type(model_type)
+    classes = {_folded(name): (kind, name) for name, kind in types_by_class().items()}
+    if isinstance(text, str) and _folded(typed) in classes:
+        return from_type(*classes[_folded(typed)])
     if os.path.isfile(path):  # noqa: PTH113
         return _from_file(path, trust_remote_code)
     if os.path.isdir(path):  # noqa: PTH112
-        raise UsageError(f"The folder {typed} has no {remote.CONFIG}.", remote.WAYS_TO_NAME)
+        raise UsageError(f"The folder {typed} has no {hub_config.CONFIG}.", hub_config.WAYS_TO_NAME)
     if not isinstance(text, str) or typed.startswith((".", "/", "~")) or typed.endswith(".json"):
-        raise UsageError(f"There is no file or folder {typed}.", remote.WAYS_TO_NAME)
+        raise UsageError(f"There is no file or folder {typed}.", hub_config.WAYS_TO_NAME)
 
     close = [] if "/" in typed else get_close_matches(_folded(typed), types, n=1)
     hint = f"Did you mean the model type {types[close[0]]}?" if close else ""
-    # A slip of a letter or two is no reason to ask the Hub, where old ids have no owner either.
+    # Old Hub ids have no owner either, but a near miss of a model type is more likely a typo.
     if get_close_matches(_folded(typed), close, cutoff=0.8) and len(typed) <= len(close[0]) + 2:
         raise UsageError(f"Transformers has no model type {typed!r}.", hint)
     return _from_hub(typed.rstrip("/"), trust_remote_code, hint)
@@ -90,9 +98,26 @@ def project_model(
     project: Project | None, override: str | None = None, *, trust_remote_code: bool = False
 ) -> ModelSource:
     """The model named by `override`, else the one that `project` was written for."""
-    if override is not None or project is None:
+    if project is None or not project.generated:
         return resolve_model(override, trust_remote_code=trust_remote_code)
-    return _source(project.model, _read(project.model_config), trust=trust_remote_code)
+    if override is None:
+        source = _source(project.model, _read(project.model_config), trust=trust_remote_code)
+        return _with_examples_beside(source, project.model_config)
+    source = resolve_model(override, trust_remote_code=trust_remote_code)
+    has_examples = project.model_config.with_name(EXAMPLES).exists()
+    if has_examples and read_text(project.model_config) == dump_config(source):
+        return _with_examples_beside(source, project.model_config)
+    return source
+
+
+def with_examples(source: ModelSource, path: StrPath) -> ModelSource:
+    file = Path(os.fspath(path).strip()).expanduser()
+    return replace(source, examples=read_examples(file, source.model_class))
+
+
+def _with_examples_beside(source: ModelSource, config: Path) -> ModelSource:
+    file = config.with_name(EXAMPLES)
+    return with_examples(source, file) if file.exists() else source
 
 
 def dump_config(source: ModelSource) -> str:
@@ -109,14 +134,18 @@ def _folded(name: str) -> str:
     return name.casefold().replace("-", "").replace("_", "")
 
 
-def _from_type(model_type: str) -> ModelSource:
-    default = _source(model_type, {"model_type": model_type})
+def from_type(model_type: str, class_name: str | None = None) -> ModelSource:
+    """The type's default config, for its usual class or for the one named."""
+    named = {"architectures": [class_name]} if class_name else {}
+    default = _source(model_type, {"model_type": model_type, **named})
     values = _decode(dump_config(default))
     completed = copy.deepcopy(values)
-    if defaults.complete(completed, defaults.TO_BUILD) and not _builds(default):
+    changed = defaults.complete(completed, defaults.TO_BUILD) | defaults.divide_heads(completed)
+    if changed and not _builds(default):
         values = completed
     defaults.complete(values, defaults.TO_RUN)
     defaults.add_attention(values)
+    defaults.join_towers(values)
     return _source(model_type, values)
 
 
@@ -129,7 +158,7 @@ def _builds(source: ModelSource) -> bool:
 
 
 def _from_hub(repo: str, trust: bool, hint: str = "") -> ModelSource:
-    values = _read(remote.fetch_config(repo, hint=hint))
+    values = _read(hub_config.fetch_config(repo, hint=hint))
     if isinstance(auto_map := values.get("auto_map"), dict):
         # With its repo in each reference, a stored copy of the config still finds the code.
         for key, reference in auto_map.items():
@@ -140,15 +169,16 @@ def _from_hub(repo: str, trust: bool, hint: str = "") -> ModelSource:
 
 def _from_file(path: Path, trust: bool) -> ModelSource:
     folder = path.parent
-    is_folders = path.name == remote.CONFIG
+    is_folders = path.name == hub_config.CONFIG
     has_weights = is_folders and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
-    return _source(
+    source = _source(
         folder.name if is_folders else path.stem,
         _read(path),
         checkpoint=str(folder) if has_weights else None,
         code_folder=folder,
         trust=trust,
     )
+    return _with_examples_beside(source, path) if is_folders else source
 
 
 def _decode(text: str) -> Any:
@@ -163,14 +193,18 @@ def _decode(text: str) -> Any:
 def _read(path: Path) -> dict[str, Any]:
     if path.suffix.lower() != ".json":
         raise UsageError(f"{path} isn't a .json file.", "Name the model's folder or its config.")
+    if path.is_file():
+        require_small_file(path, path.stat().st_size)
     try:
         values = _decode(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} isn't valid JSON: {error}.", "Mend that line.") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError as error:
+        raise UsageError(f"{path} isn't valid JSON: {error}.", "Fix that line.") from None
     if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
         raise UsageError(
             f"{path} has no model_type, so it isn't the config of a Transformers model.",
-            f"Name the model's {remote.CONFIG}.",
+            f"Name the model's {hub_config.CONFIG}.",
         )
     return values
 
@@ -183,9 +217,10 @@ def _source(
     code_folder: Path | None = None,
     trust: bool = False,
 ) -> ModelSource:
+    require_within_limits(name, values)
     model_type, auto_map = values["model_type"], values.get("auto_map") or {}
     if not isinstance(auto_map, dict):
-        raise UsageError(f"The auto_map in the config of {name} isn't a table.", "Mend the config.")
+        raise UsageError(f"The auto_map in the config of {name} isn't a table.", "Fix the config.")
     if model_type == "mistral" and "layer_types" in values:
         model_type = "ministral"  # as AutoConfig reads it
     own_auto_class = custom_class(auto_map, values.get("architectures") or [])
@@ -224,7 +259,9 @@ def _config(name: str, config_class: Any, values: dict[str, Any]) -> PreTrainedC
     except Exception as error:
         raise Refused(
             f"Transformers rejects the config of {name} ({one_line(error.__cause__ or error)}).",
-            "Mend the config." if fields else "Name a checkpoint of this type instead.",
+            "Fix the config."
+            if fields.keys() - {"architectures"}
+            else "Name a checkpoint of this type instead.",
         ) from error
 
 

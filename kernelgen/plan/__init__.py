@@ -1,1 +1,1 @@
-"""From a model's facts and a request to the specs of kernels that reproduce its modules."""
+"""Works out which kernel to write, from the user's request and what the model's twin does."""

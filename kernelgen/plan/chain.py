@@ -1,4 +1,4 @@
-"""Siblings that can be fused: each hands its output to the next, and to nothing else."""
+"""Finds sibling modules that can be fused: each one's output is used only by the next."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..card import Key
-from ..errors import Refused
+from ..core.card import Key
+from ..core.errors import Refused
 from ..model import Call, main_output
 from .facts import Facts, pattern_of
 from .probing import close, seeded
@@ -47,7 +47,7 @@ def label(cls: type) -> str:
 
 
 def find_chain(facts: Facts, parent: str, names: Sequence[str]) -> Chain:
-    """The chain that these children of `parent` form in every layer, or else a refusal."""
+    """The chain that these children of `parent` form in every layer. Raises `Refused` if none."""
 
     def refuse(reason: str, fix: str = "") -> Refused:
         scan = f"See what can be fused: {facts.scan_command}"
@@ -57,7 +57,7 @@ def find_chain(facts: Facts, parent: str, names: Sequence[str]) -> Chain:
     parent_class, classes = _classes(facts, parent, names, refuse)
     runs = list(_runs(facts, parent_class))
     if not runs:
-        raise refuse("they don't run on the twin's inputs, so nothing shows what feeds what")
+        raise refuse("they don't run on the twin's inputs, so their order can't be seen")
     order: tuple[str, ...] = ()
     takes_more = set()
     for calls in runs:
@@ -78,6 +78,11 @@ def find_chain(facts: Facts, parent: str, names: Sequence[str]) -> Chain:
     if not _survives_fusing(facts, chain):
         raise refuse(f"the layer also uses what passes between them, as {order[0]}'s output")
     return chain
+
+
+def calls_in(facts: Facts, chain: Chain) -> list[Call]:
+    """The first call of each of the chain's modules, in one layer."""
+    return [call for call in next(_runs(facts, chain.parent_class)) if _name(call) in chain.names]
 
 
 def feeding_pairs(facts: Facts) -> list[tuple[str, str, str]]:
@@ -119,7 +124,7 @@ def _classes(
 
 
 def _runs(facts: Facts, parent_class: type) -> Iterator[list[Call]]:
-    """For each time that such a parent ran, the calls to its children."""
+    """The calls to a parent's children: one list for each call of a `parent_class` module."""
     for index, call in enumerate(facts.calls):
         if type(call.module) is parent_class:
             children = []
@@ -132,13 +137,13 @@ def _runs(facts: Facts, parent_class: type) -> Iterator[list[Call]]:
 
 
 def _feeds(before: Call, after: Call) -> bool:
-    given, output = _input(after), before.output
+    given, output = first_input(after), before.output
     both = isinstance(given, torch.Tensor) and isinstance(output, torch.Tensor)
     return both and (given is output or torch.equal(given, output))
 
 
 def _real_feed(facts: Facts, calls: list[Call], before: Call, after: Call) -> tuple[str, str]:
-    """Why `before` doesn't feed `after`, and the pair to fuse instead."""
+    """Why `before`'s output isn't `after`'s input, and a command that fuses the right pair."""
     position = [id(call) for call in calls].index
     sources = [call for call in calls[: position(id(after))] if _feeds(call, after)]
     targets = [call for call in calls[position(id(before)) + 1 :] if _feeds(before, call)]
@@ -169,7 +174,7 @@ def _survives_fusing(facts: Facts, chain: Chain) -> bool:
             setattr(layer, chain.host, _Composed(children, chain.host))
         try:
             return close(main_output(model(**inputs)), wanted)
-        except (AttributeError, TypeError, RuntimeError):  # the layer reaches into a child
+        except Exception:  # the layer reads a child's attributes, or gives it another input
             return False
 
 
@@ -185,8 +190,11 @@ class _Composed(nn.Module):
         return x
 
 
-def _input(call: Call) -> Any:
-    return call.args[0] if call.args else call.kwargs.get(first_parameter(type(call.module)))
+def first_input(call: Call) -> Any:
+    """None for a module that is called with no input, such as a table of position biases."""
+    if call.args:
+        return call.args[0]
+    return call.kwargs.get(first_parameter(type(call.module))) if call.kwargs else None
 
 
 def _name(call: Call) -> str:

@@ -1,16 +1,16 @@
-"""Which kernels can share a model, and the order in which Transformers has to meet them."""
+"""Which kernels can be used in one model, and their order in the `KernelConfig` mapping."""
 
 import re
 from collections.abc import Sequence
 
-from ..card import Use
-from ..errors import Refused
+from ..core.card import Use
+from ..core.errors import Refused
 from .facts import Facts, is_torch_class
 from .spec import KernelSpec
 
 
 def stateless_use(facts: Facts, cls: type, layer: str) -> Use:
-    """A kernel with no Layout goes by a registered name, which the snippet may have to give."""
+    """A stateless kernel's key is the class's registered name. The snippet registers it if none."""
     name = getattr(cls, "kernel_layer_name", None)
     sharing = [c for c in facts.paths_by_class if getattr(c, "kernel_layer_name", None) == name]
     if name and sharing == [cls]:
@@ -20,7 +20,7 @@ def stateless_use(facts: Facts, cls: type, layer: str) -> Use:
 
 
 def replaced_paths(facts: Facts, use: Use) -> set[str]:
-    """The modules of the true model whose `forward` this kernel takes over."""
+    """The paths, in the full-size model, of the modules whose `forward` this kernel replaces."""
     if isinstance(use.key, str):
         if use.register:
             classes = [c for c in facts.paths_by_class if c.__name__ == use.key]
@@ -55,7 +55,7 @@ def refuse_conflicts(facts: Facts, present: Sequence[Use], spec: KernelSpec) -> 
 
 
 def with_use(facts: Facts, present: Sequence[Use], new: Use) -> tuple[Use, ...]:
-    """Rules apply in the mapping's order, so kernels for leaves, the broadest, go last."""
+    """Add `new`. Conversion rules apply in order, and leaf modules' match most, so they go last."""
 
     def is_leaf_kernel(use: Use) -> bool:
         modules = (facts.modules[path] for path in replaced_paths(facts, use))
@@ -65,7 +65,7 @@ def with_use(facts: Facts, present: Sequence[Use], new: Use) -> tuple[Use, ...]:
 
 
 def _only_norms(facts: Facts, shared: list[str], fusions: list[bool]) -> bool:
-    """A fusion can take over a leaf, such as a norm, from a kernel for its whole class."""
+    """A fusion may include a leaf module, such as a norm, whose class also has a kernel."""
     return any(fusions) and not any(list(facts.modules[path].children()) for path in shared)
 
 

@@ -1,5 +1,6 @@
-"""What is known of a model: structure from its skeleton, behaviour from its twin."""
+"""A model's structure, read from its skeleton, and its behaviour, observed on its twin."""
 
+import logging
 import re
 import shlex
 from collections import defaultdict
@@ -8,15 +9,18 @@ from functools import cached_property
 
 from torch import nn
 
-from ..errors import UsageError, suggest
+from ..core.errors import UsageError, suggest
 from ..model import Call, ModelSource, Skeleton, Twin, build_skeleton, build_twin, watch
 from .names import folded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Facts:
     source: ModelSource
     typed: str | None = None  # the model as the user named it, for commands that we suggest
+    typed_inputs: str | None = None
 
     @cached_property
     def skeleton(self) -> Skeleton:
@@ -24,26 +28,40 @@ class Facts:
 
     @cached_property
     def twin(self) -> Twin:
-        return build_twin(self.source)
+        twin = build_twin(self.source)
+        if twin.idle:
+            log.warning(
+                "Nothing runs %s, so no kernel is tried there. To cover it, give example inputs "
+                "with --inputs.",
+                " or ".join(twin.idle),
+            )
+        return twin
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:
         return watch(self.twin)
 
     @cached_property
+    def main_calls(self) -> tuple[Call, ...]:
+        """`calls` without those of a tower, which runs only when an image or a clip is given."""
+        feed = self.twin.feed
+        return watch(self.twin, media=False) if feed.media and not feed.needs_media else self.calls
+
+    @cached_property
     def modules(self) -> dict[str, nn.Module]:
-        """The true model's modules, by path."""
+        """The full-size model's modules, by path."""
         found = self.skeleton.model.named_modules(remove_duplicate=False)
         return {path: module for path, module in found if path}
 
     @cached_property
     def paths_by_class(self) -> dict[type, list[str]]:
-        """Classes that the twin runs come first, then those with the most instances."""
+        """The text model's classes, a tower's, then those that never run: most instances first."""
         paths: dict[type, list[str]] = defaultdict(list)
         for path, module in self.modules.items():
             paths[type(module)].append(path)
-        running = {type(call.module) for call in self.calls}
-        return dict(sorted(paths.items(), key=lambda kv: (kv[0] not in running, -len(kv[1]))))
+        runs = [{type(call.module) for call in calls} for calls in (self.main_calls, self.calls)]
+        order = sorted(paths, key=lambda cls: (*(cls not in run for run in runs), -len(paths[cls])))
+        return {cls: paths[cls] for cls in order}
 
     @property
     def model_type(self) -> str:
@@ -59,7 +77,7 @@ class Facts:
         return [call for call in self.calls if type(call.module) is cls]
 
     def find_class(self, typed: str) -> type:
-        """The class that `typed` names in full, or the only one whose name ends so."""
+        """The class that `typed` names in full, or the only one whose name ends with it."""
         wanted = folded(typed)
         exact = [cls for cls in self.paths_by_class if folded(cls.__name__) == wanted]
         found = exact or [c for c in self.paths_by_class if folded(c.__name__).endswith(wanted)]
@@ -79,17 +97,23 @@ class Facts:
         return [cls for cls in self.paths_by_class if re.search(key, cls.__name__)]
 
     def key_for(self, cls: type, *shorter: str) -> str:
-        """The first key that catches this class alone: Transformers takes keys as regexes."""
+        """The first key that matches only this class. Transformers treats keys as regexes."""
         keys = [*shorter, cls.__name__]
         return next((k for k in keys if self.classes_caught(k) == [cls]), f"^{cls.__name__}$")
 
     def command(self, *words: str) -> str:
         model = ["--model", self.typed] if self.typed else []
-        return shlex.join(["kernelgen", *words, *model])
+        return shlex.join(["kernelgen", *words, *model, *self._inputs_option])
 
     @property
     def scan_command(self) -> str:
-        return shlex.join(["kernelgen", "scan", self.typed or self.model_type])
+        return shlex.join(
+            ["kernelgen", "scan", self.typed or self.model_type, *self._inputs_option]
+        )
+
+    @property
+    def _inputs_option(self) -> list[str]:
+        return ["--inputs", self.typed_inputs] if self.typed_inputs else []
 
 
 def pattern_of(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Counting what a stock module would launch on a GPU, without one."""
+"""Counts the GPU kernel launches of a stock module, by counting its operators on the CPU."""
 
 import copy
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..internals import count_operations
+from ..compat.torch import count_operations
 from .facts import Facts
 from .probing import seeded
 
@@ -18,7 +18,7 @@ def launches(function: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
 
 
 def in_bfloat16(value: Any) -> Any:
-    """A module or its arguments as people run them: a cast from float32 would cost nothing."""
+    """Convert a module or its arguments. In float32, casts do nothing and wouldn't be counted."""
     if isinstance(value, nn.Module):
         return copy.deepcopy(value).bfloat16()
     if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -29,7 +29,7 @@ def in_bfloat16(value: Any) -> Any:
 
 
 def stock_launches(facts: Facts, paths: list[str]) -> int:
-    """Of these modules of the true model together, going by their classes in the twin."""
+    """The total launches of the modules at `paths`, measured once for each class on the twin."""
     classes = [type(facts.modules[path]) for path in paths]
     total = 0
     for cls in set(classes):

@@ -1,8 +1,8 @@
-"""What stock Transformers does to a package and no package can mend, in the card's words."""
+"""Limits that stock Transformers imposes on a package, as the card words them."""
 
 PATCHES_STAY = (
     "Stock Transformers keeps this package's class patches and conversion rules registered for "
-    "the rest of the process, so a later model loads wrongly unless it asks for the same kernels. "
+    "the rest of the process, so a later model gets them too, and may load wrongly. "
     "Load one model a process, or use `kernelgen.from_pretrained`, which leaves nothing behind."
 )
 RECORDERS_CHANGE = (
@@ -28,7 +28,35 @@ MOVED = (
     "which `kernelgen.from_pretrained(..., adapter=...)` loads whole. `Trainer` spares any path "
     "with a norm's name from weight decay: to set that, override `get_decay_parameter_names`."
 )
-FUSION = (PATCHES_STAY, RECORDERS_CHANGE, NO_PICKLE, NO_QUANTISED_SAVE, MOVED)
+NEW_NAMES = (
+    "`state_dict()`, `named_parameters()` and `save_pretrained(save_original_format=False)` have "
+    "this package's names for the weights that it moves. Stock Transformers can't load those, and "
+    "nor can an inference engine that a trainer syncs weights to. Use plain `save_pretrained`."
+)
+FUSED_MODULES = (
+    "One fused module does the work of all, and the others are `nn.Identity`. So forward hooks on "
+    "them see other values than in the stock model, assigning a new module to one of them changes "
+    "the maths, and PEFT's `modules_to_save` on the fused module trains all of its weights. If "
+    "you need any of these, use kernels that keep the stock modules and names: `kernelgen new "
+    "gated-mlp --keep-projections` and `kernelgen new rmsnorm --stateless`."
+)
+UNCHECKED = (
+    "`{layer}` has no code that runs as the model is built, so it can't refuse a config that "
+    "computes something else, such as another activation."
+)
+FUSION = (
+    PATCHES_STAY,
+    RECORDERS_CHANGE,
+    FUSED_MODULES,
+    NEW_NAMES,
+    NO_PICKLE,
+    NO_QUANTISED_SAVE,
+    MOVED,
+)
+
+
+def stateless(layer: str) -> tuple[str, ...]:
+    return NOT_IN_TRAINING.format(layer=layer), UNCHECKED.format(layer=layer)
 
 
 def merged_names(parts: tuple[str, ...], merged: str) -> str:

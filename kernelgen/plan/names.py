@@ -1,16 +1,16 @@
-"""Names as people type them, and as packages, modules and classes spell them."""
+"""Converts a name that the user typed to a package, module or class name."""
 
 import keyword
 import re
 
-from ..errors import UsageError
-from ..project import PACKAGE_NAME
+from ..core.errors import UsageError
+from ..core.project import PACKAGE_NAME
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+")
 
 
 def folded(name: str) -> str:
-    """The same for `RMSNorm`, `rms_norm` and ` rms-norm `."""
+    """A form for comparing names: `RMSNorm`, `rms_norm` and ` rms-norm ` all give `rmsnorm`."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
@@ -30,4 +30,7 @@ def module_name(typed: str) -> str:
 
 
 def class_name(typed: str) -> str:
-    return "".join(word.capitalize() for word in package_name(typed).split("-"))
+    name = "".join(word.capitalize() for word in package_name(typed).split("-"))
+    if keyword.iskeyword(name):
+        raise UsageError(f"{name} is a Python keyword.", f"Use another name: my-{name.lower()}")
+    return name

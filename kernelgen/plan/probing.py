@@ -1,4 +1,4 @@
-"""Small experiments on a module, for learning what it does without reading its name."""
+"""Runs a module on test inputs to find out what it computes, whatever its name."""
 
 import copy
 import inspect
@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..errors import Refused
+from ..core.errors import Refused
 from .facts import Facts
 
 T = TypeVar("T")
 
 
 class NoMatch(Exception):
-    """Why a module isn't what a recipe computes, as the end of a sentence.
+    """A module doesn't fit a recipe. The first argument is the reason, as a clause.
 
     Further arguments are the words of a kernelgen command to try instead.
     """
@@ -30,7 +30,7 @@ def seeded() -> Iterator[None]:
 
 
 def close(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:
-    """Equal but for rounding in float32, which modules fall back to even when given float64."""
+    """Equal up to float32 rounding. Many modules compute in float32 even with float64 inputs."""
     return (
         isinstance(found, Tensor)
         and found.shape == wanted.shape
@@ -39,7 +39,7 @@ def close(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:
 
 
 def materialised(module: nn.Module) -> nn.Module:
-    """A copy of a small module of the skeleton that can run, with random parameters."""
+    """A runnable CPU copy of a small meta-device module, with random parameters."""
     real = copy.deepcopy(module).to_empty(device="cpu").float().eval()
     with seeded():
         for parameter in real.parameters():
@@ -50,7 +50,7 @@ def materialised(module: nn.Module) -> nn.Module:
 def run(module: Callable[..., Any], *args: Any) -> Any:
     try:
         return module(*args)
-    except Exception as error:  # a model's code, on an input that we chose
+    except Exception as error:  # the model's code can raise anything on our test input
         raise NoMatch(f"it doesn't run on a lone tensor ({type(error).__name__})") from error
 
 

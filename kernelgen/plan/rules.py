@@ -1,11 +1,13 @@
-"""Conversion rules: literal key endings that move the right weights and no others."""
+"""Conversion rules, which match the ends of checkpoint keys and must move only the right ones."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import WeightRenaming
 
-from ..errors import Refused
+from ..core.errors import Refused
 from .facts import Facts
 from .spec import Rule
 
@@ -22,9 +24,48 @@ def merged(owner: nn.Module, parts: Sequence[str], name: str, sizes: str | None)
 
 
 def for_class(facts: Facts, cls: type, local: Sequence[Rule]) -> tuple[Rule, ...] | None:
-    """`local`, prefixed so as to reach every instance of `cls` and nothing else, if it can be."""
+    """`local` with prefixes that match every instance of `cls` and nothing else, or None."""
     paths = facts.paths_by_class[cls]
     keys = set(facts.skeleton.model.state_dict())
+    if (found := _for_paths(paths, keys, local)) is not None:
+        return found
+    if not (home := _inner_model(facts, paths)):
+        return None
+    inner_keys = {key.removeprefix(home) for key in keys if key.startswith(home)}
+    return _for_paths([path.removeprefix(home) for path in paths], inner_keys, local)
+
+
+def confined(facts: Facts, paths: Collection[str], rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    """The rules of a kernel at `paths`, kept to its inner model if they would match outside it."""
+    home = _inner_model(facts, paths) if rules else ""
+    if not home:
+        return tuple(rules)
+    endings = tuple(end for rule in rules for end in (*rule.sources, rule.target))
+    outside = (key for key in facts.skeleton.model.state_dict() if not key.startswith(home))
+    if not any(key.endswith(endings) for key in outside):
+        return tuple(rules)
+    # Transformers looks a merge up by its source's text, so a tower's must be spelt differently.
+    is_tower = not any(call.path.startswith(home) for call in facts.main_calls)
+    dot = "." * (is_tower and any(len(rule.sources) > 1 for rule in rules))
+    return tuple(replace(rule.under(dot, dot), inside=True) for rule in rules)
+
+
+def _inner_model(facts: Facts, paths: Collection[str]) -> str:
+    """The prefix of the innermost model around all `paths`, if it is of a type of its own."""
+    models = [(f"{p}.", m) for p, m in facts.modules.items() if isinstance(m, PreTrainedModel)]
+    homes = {
+        max((prefix for prefix, _ in models if path.startswith(prefix)), key=len, default="")
+        for path in paths
+    }
+    if len(homes) != 1 or not (home := homes.pop()):
+        return ""
+    around = [m.config.model_type for prefix, m in models if home.startswith(prefix)]
+    return home if [facts.model_type, *around].count(around[-1]) == 1 else ""
+
+
+def _for_paths(
+    paths: Sequence[str], keys: set[str], local: Sequence[Rule]
+) -> tuple[Rule, ...] | None:
     moves = {
         f"{path}.{source}": f"{path}.{rule.target}"
         for path in paths

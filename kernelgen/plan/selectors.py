@@ -1,4 +1,4 @@
-"""`CLASS:PATH` as people type it, resolved to siblings in the model."""
+"""Parses `CLASS:PATH` selectors, and finds the sibling modules that they name."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..errors import UsageError, suggest
+from ..core.errors import UsageError, suggest
 from .names import folded
 
 if TYPE_CHECKING:
@@ -71,8 +71,9 @@ def resolve_siblings(facts: "Facts", selectors: Sequence[Selector]) -> tuple[str
             f"Only children of one parent can be fused: {', '.join(homes)}.",
             f"See what can be: {facts.scan_command}",
         )
-    running = {pattern_of(call.path) for call in facts.calls}
-    parents = [parent for parent in parents if parent in running] or parents
+    for calls in (facts.calls, facts.main_calls):
+        running = {pattern_of(call.path) for call in calls}
+        parents = [parent for parent in parents if parent in running] or parents
     if len(parents) > 1:
         raise UsageError(
             f"Those modules are in several places: {', '.join(parents)}.",

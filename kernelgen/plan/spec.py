@@ -1,14 +1,34 @@
-"""What the user asked for, and the kernel that answers it."""
+"""The user's request, and the specification of the kernel to write for it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from ..card import Use
-from .catalog import Recipe
+from ..core.card import Use
+from ..core.project import BACKENDS
 
 if TYPE_CHECKING:
     from .chain import Chain
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One table of a `recipe.toml`."""
+
+    name: str
+    folder: str
+    command: Literal["new", "fuse"]
+    summary: str
+    # A word that such classes usually have in their names. It only decides whose refusal is
+    # reported: matching goes by behaviour.
+    hint: str = ""
+    instead_of: str | None = None  # `optimize` skips this recipe if it has taken that one
+    # Last resorts are tried in this order when no other recipe fits. They have no name to ask for.
+    last_resort: int = 0
+    backends: tuple[str, ...] = BACKENDS
+    # How many widths `bench --shape` can set: 1 for a norm, 2 for an MLP (hidden, intermediate).
+    widths: int = 0
+    torch_peer: str = ""  # the class in torch.nn that computes the same, which bench also times
 
 
 @dataclass(frozen=True)
@@ -17,8 +37,10 @@ class Rule:
 
     sources: tuple[str, ...]
     target: str
-    # Where parts may be unequal: the Layout's attribute that lists their sizes.
+    # If the merged parts can differ in size, the Layout attribute that lists their sizes.
     sizes: str | None = None
+    # It holds only in the inner model that has the Layout, as a tower has the same names.
+    inside: bool = False
 
     def under(self, source_prefix: str, target_prefix: str) -> "Rule":
         sources = tuple(source_prefix + source for source in self.sources)
@@ -27,32 +49,29 @@ class Rule:
 
 @dataclass(frozen=True)
 class Request:
-    name: str | None = None  # where the user, and not the recipe, names the kernel
+    name: str | None = None  # set if the user names the kernel
     replaces: str | None = None
     chain: "Chain | None" = None
     renames: Mapping[str, str] = field(default_factory=dict)
-    merges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by the merged name
+    merges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # merged name -> parts
     stateless: bool = False
     keep_projections: bool = False
+    stock_names: bool = False  # no weight is renamed
 
 
 @dataclass(frozen=True)
 class KernelSpec:
     recipe: Recipe
     use: Use
-    name: str  # of a project that starts with this kernel
+    name: str  # the default name of a new project
     summary: str
-    # Recipe folders whose code the kernel needs, each with the name that it gets in the package.
-    ops: Mapping[str, str]
     context: Mapping[str, Any]  # for the recipe's templates
     rules: tuple[Rule, ...] = ()
     limits: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()  # for the user, once
+    notes: tuple[str, ...] = ()  # printed when the kernel is written
+    # Source files generated for this kernel, by their paths inside the package.
+    own_files: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def layer(self) -> str:
         return self.use.layer
-
-
-def ops(*folders: str) -> dict[str, str]:
-    return {folder: folder for folder in folders}

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from ..templates.package._support.stock_source import fingerprint
 from .probing import NoMatch
 
 _PASSED: dict[object, str] = {
@@ -19,7 +22,7 @@ _PASSED: dict[object, str] = {
 
 
 @dataclass(frozen=True)
-class Signature:
+class InitSignature:
     declared: str  # "config, layer_idx=None"
     passed: str  # "config, layer_idx"
 
@@ -30,13 +33,14 @@ class Carried:
 
     source: str
     imports: tuple[str, ...]
-    from_transformers: tuple[str, ...]  # these need the guard
+    from_transformers: tuple[str, ...]  # these go under the `HAS_TRANSFORMERS` guard
     stock_import: str  # the one among them for the class itself
+    fingerprint: str  # of the stock forward, for `warn_if_stock_changed`
 
 
-def signature_of(function: Callable[..., Any]) -> Signature:
-    """A method's parameters after `self`, with the annotations and defaults that are plain."""
-    # The decorator that registers a class's functions wraps `__init__` without saying so.
+def signature_of(function: Callable[..., Any]) -> InitSignature:
+    """A method's parameters after `self`, with their defaults and any builtin annotations."""
+    # The decorator that registers a class's functions wraps `__init__` without `functools.wraps`.
     enclosed = (
         inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(function) else ()
     )
@@ -50,17 +54,22 @@ def signature_of(function: Callable[..., Any]) -> Signature:
         plain = parameter.annotation in (int, float, bool, str)
         declared.append(parameter if plain else parameter.replace(annotation=parameter.empty))
         passed.append(_PASSED.get(parameter.kind, "{0}").format(parameter.name))
-    return Signature(str(inspect.Signature(declared))[1:-1], ", ".join(passed))
+    return InitSignature(str(inspect.Signature(declared))[1:-1], ", ".join(passed))
+
+
+def is_importable(cls: type) -> bool:
+    return cls.__module__.startswith(("transformers.", "torch."))
 
 
 def require_importable(cls: type) -> None:
-    if not cls.__module__.startswith(("transformers.", "torch.")):
+    if not is_importable(cls):
         raise NoMatch("it is the model's own code, which a package can't import")
 
 
-def forward_of(cls: Any) -> ast.FunctionDef:
+def forward_of(cls: Any, own_code: bool = False) -> ast.FunctionDef:
     """`cls.forward`, without decorators, docstring or annotations that need other imports."""
-    require_importable(cls)
+    if not own_code:
+        require_importable(cls)
     function = inspect.unwrap(cls.forward)
     (tree,) = ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(function), " ")).body
     forward = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
@@ -70,7 +79,18 @@ def forward_of(cls: Any) -> ast.FunctionDef:
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     if owner is not cls and "super" in names_read([forward]):
         raise NoMatch("its forward is inherited and calls `super()`")
-    return _Portable(cls.__name__).visit(forward)
+    return portable(forward, cls.__name__)
+
+
+def portable(definition: Any, class_name: str = "") -> Any:
+    """`class_name` is that of the class which a method is about to leave."""
+    return ast.fix_missing_locations(_Portable(class_name).visit(definition))
+
+
+def import_of(value: ModuleType, name: str) -> str:
+    package, _, module = value.__name__.rpartition(".")
+    line = f"from {package} import {module}" if package else f"import {module}"
+    return line if module == name else f"{line} as {name}"
 
 
 def carry(cls: Any, forward: ast.FunctionDef, provided: Iterable[str] = ()) -> Carried:
@@ -83,13 +103,19 @@ def carry(cls: Any, forward: ast.FunctionDef, provided: Iterable[str] = ()) -> C
     for name in names_read([forward]) - known:
         value = function.__globals__.get(name)
         if isinstance(value, ModuleType) and not value.__name__.startswith("transformers"):
-            package, _, module = value.__name__.rpartition(".")
-            line = f"from {package} import {module}" if package else f"import {module}"
-            imports.add(line if module == name else f"{line} as {name}")
+            imports.add(import_of(value, name))
         elif value is not None:
             guarded.add(f"from {function.__module__} import {name}")
     source = ast.unparse(ast.fix_missing_locations(forward))
-    return Carried(source, tuple(sorted(imports)), tuple(sorted(guarded)), stock_import)
+    lines = tuple(sorted(imports)), tuple(sorted(guarded))
+    return Carried(source, *lines, stock_import, str(fingerprint(cls)))
+
+
+def runnable(cls: Any, forward: ast.FunctionDef, **provided: Any) -> Callable[..., Any]:
+    """A changed copy of `cls.forward` as a function, with the globals of the stock one."""
+    scope = {**inspect.unwrap(cls.forward).__globals__, **provided}
+    exec(ast.unparse(forward), scope)
+    return scope[forward.name]
 
 
 def names_read(nodes: Iterable[ast.AST]) -> set[str]:
@@ -139,6 +165,8 @@ def _names(nodes: Iterable[ast.AST], context: type) -> set[str]:
 
 
 def _is_literal(value: object) -> bool:
+    if isinstance(value, torch.dtype):  # layers.py imports torch
+        return True
     try:
         return bool(ast.literal_eval(repr(value)) == value)
     except (ValueError, SyntaxError):
@@ -163,7 +191,7 @@ class _Portable(ast.NodeTransformer):
         return ast.Assign([node.target], self.visit(node.value), lineno=node.lineno)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if ast.unparse(node) == "super()":  # the method moves to a class with another base
+        if self.class_name and ast.unparse(node) == "super()":
             return expression(f"super({self.class_name}, self)")
         return self.generic_visit(node)
 

@@ -1,9 +1,9 @@
-"""`--rename old=new` and `--merge a,b=ab`, as people type them."""
+"""Parses `--rename old=new` and `--merge a,b=ab`."""
 
 import keyword
 from collections.abc import Sequence
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 
 
 def parse_renames(typed: Sequence[str]) -> dict[str, str]:

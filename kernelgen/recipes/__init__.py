@@ -1,5 +1,1 @@
-"""Makes `templates/recipes/` importable, as `kernelgen.recipes.<name>`."""
-
-from ..paths import RECIPES
-
-__path__ = [str(RECIPES)]
+"""One folder a recipe: how to match a module, plan its kernel and render its layer."""

@@ -1,57 +1,59 @@
-"""Kernel code, copied from the recipes' folders as it is."""
+"""The code that a kernel ships: the files of `templates/package/` that its layer imports."""
 
-import re
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import ast
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
 
-from ..paths import RECIPES
-from .python import formatted, relative_imports
+from ..core.files import read_tree
+from ..core.paths import PACKAGE_TEMPLATE
+from .python import formatted
 
-# These match a recipe to a model, or stand in for the build, and stay with kernelgen.
-_NOT_COPIED = {"recipe.py", "match.py", "_ops.py"}
-# The word in the starter op's code that becomes the author's name for it.
-_PLACEHOLDER = "starter"
+SUPPORT = "_support"
 
 
-def python_bodies(ops: Mapping[str, str], backend: str, users: Iterable[str]) -> dict[str, str]:
-    """The ops' modules, and the shared ones that they or `users` import, by path in a package."""
-    files = {
-        f"{name}/{file}": text if folder == name else formatted(_renamed(text, folder, name))
-        for folder, name in ops.items()
-        for file, text in _modules(RECIPES / folder, backend).items()
-    }
-    shared = _modules(RECIPES, backend)
-    pending = [*files.values(), *users]
-    while pending:
-        for file in (f"{name}.py" for name in relative_imports(pending.pop())):
-            if file in shared and file not in files:
-                files[file] = shared[file]
-                pending.append(shared[file])
-    return files
+def bodies(layers: str, own_files: Mapping[str, str], backend: str) -> dict[str, str]:
+    """Every file that `layers` imports, directly or not, by its path in the package.
+
+    In a CUDA project, `x_cuda.py` is shipped as `x.py`, along with each folder's `cuda/` sources.
+    """
+    available = available_files(own_files, backend)
+    shipped: dict[str, str] = {}
+    waiting = list(imported_files("layers.py", layers))
+    while waiting:
+        if (path := waiting.pop()) in available and path not in shipped:
+            shipped[path] = available[path]
+            waiting += imported_files(path, shipped[path])
+    if backend == "cuda":
+        native = tuple(f"{path.partition('/')[0]}/cuda/" for path in shipped)
+        shipped |= {path: text for path, text in available.items() if path.startswith(native)}
+    return dict(sorted(shipped.items()))
 
 
-def native_bodies(ops: Mapping[str, str]) -> dict[str, str]:
-    """The C++ and CUDA sources, by name in `csrc/`."""
-    return {
-        _renamed(path.name, folder, name): _renamed(path.read_text("utf-8"), folder, name)
-        for folder, name in {"": "", **ops}.items()
-        for path in sorted((RECIPES / folder / "cuda").glob("*.*"))
-    }
+def available_files(own_files: Mapping[str, str], backend: str) -> dict[str, str]:
+    """All that a package with this back end could ship."""
+    available = {path: content.decode() for path, content in read_tree(PACKAGE_TEMPLATE).items()}
+    del available["_ops.py"], available["__init__.py"]  # from the build, and the project template
+    for path, text in own_files.items():
+        available[path] = formatted(text) if path.endswith(".py") else text
+    if backend == "cuda":
+        available |= {
+            path.replace("_cuda.py", ".py"): available[path] for path in _for_cuda(available)
+        }
+    return available
 
 
-def _modules(folder: Path, backend: str) -> dict[str, str]:
-    """`x_cuda.py` takes the place of `x.py` in a CUDA project, which gets no Triton code."""
-    paths = [path for path in sorted(folder.glob("*.py")) if path.name not in _NOT_COPIED]
-    texts = {path.name: path.read_text("utf-8") for path in paths}
-    cuda = {
-        name.replace("_cuda.py", ".py"): texts.pop(name)
-        for name in list(texts)
-        if name.endswith("_cuda.py")
-    }
-    if backend == "triton":
-        return texts
-    return {n: t for n, t in texts.items() if not re.search(r"^import triton", t, re.M)} | cuda
+def _for_cuda(paths: Mapping[str, str]) -> list[str]:
+    return [path for path in paths if path.endswith("_cuda.py")]
 
 
-def _renamed(text: str, folder: str, name: str) -> str:
-    return text if folder == name else text.replace(_PLACEHOLDER, name)
+def imported_files(path: str, source: str) -> Iterator[str]:
+    """Each file that a relative import in `source` could refer to, with its parent packages."""
+    folders = PurePosixPath(path).parent.parts
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = [*folders[: len(folders) + 1 - node.level], *(node.module or "").split(".")]
+            for name in node.names:
+                parts = [*filter(None, module), name.name]
+                for depth in range(1, len(parts) + 1):
+                    stem = "/".join(parts[:depth])
+                    yield from (f"{stem}.py", f"{stem}/__init__.py")

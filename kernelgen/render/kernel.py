@@ -1,21 +1,27 @@
-"""Adding one kernel to a project's files. A new project is an empty one, added to."""
+"""Adding one kernel to a project's files. A new project starts as one with no kernel."""
 
+import ast
+import builtins
 import functools
+import keyword
 from collections.abc import Iterator
 
 import jinja2
 import tomlkit
 
-from ..card import Use, find_snippet, quoted, write_snippet
-from ..errors import UsageError
-from ..paths import RECIPES
+from ..core.card import Use, quoted
+from ..core.errors import UsageError
+from ..core.files import Files, decoded, encoded
+from ..core.paths import RECIPES
+from ..model.hub_defaults import default_repos
+from ..plan.facts import Facts
 from ..plan.names import module_name
 from ..plan.spec import KernelSpec
-from ..project import MANIFEST
-from .bodies import native_bodies, python_bodies
+from .bodies import SUPPORT, bodies
 from .markdown import add_items
-from .python import formatted, merge_layers, tidy
-from .tree import Files
+from .python import merge_layers, tidy
+from .snippet import with_uses
+from .tree import Settings
 
 _HEADER = '''"""The layers that Transformers loads.
 
@@ -26,50 +32,51 @@ A kernel class holds only `forward`. Its `...Layout`, if it has one, owns the pa
 
 
 def add_kernel(
-    files: Files, spec: KernelSpec, uses: tuple[Use, ...], auto_class: str
+    files: Files, spec: KernelSpec, uses: tuple[Use, ...], settings: Settings, facts: Facts
 ) -> dict[str, bytes]:
     """The files that are new or changed. `uses` is the whole mapping, with this kernel in it."""
 
     def read(name: str) -> str:
-        return files[name].decode("utf-8-sig").replace("\r\n", "\n")
+        return decoded(files[name], name)
 
-    manifest, build = tomlkit.parse(read(MANIFEST)), tomlkit.parse(read("build.toml"))
-    general = build.unwrap()["general"]
-    module = general["name"].strip().replace("-", "_")
-    backend = str(manifest["backend"]).strip().lower()
-    package = f"torch-ext/{module}"
-
-    layers = _render(spec, "layers", module)
+    package, module = settings.package, settings.module
+    layers = render_layers(spec, module)
     path = f"{package}/layers.py"
     edited = {path: merge_layers(read(path), layers, module) if path in files else _HEADER + layers}
 
-    bodies = python_bodies(spec.ops, backend, users=[layers])
-    added = {f"{package}/{name}": text for name, text in bodies.items()}
+    shipped = bodies(layers, spec.own_files, settings.backend)
+    added = {project_path(name, package): text for name, text in shipped.items()}
     for kind in ("test", "benchmark"):
         if (RECIPES / spec.recipe.folder / f"{kind}.py.jinja").exists():
             added[f"{kind}s/{kind}_{module_name(spec.layer)}.py"] = _render(spec, kind, module)
-    if backend == "cuda":
-        native = {f"csrc/{name}": text for name, text in native_bodies(spec.ops).items()}
-        added |= native
-        edited["build.toml"] = _with_sources(build, [n for n in native if n not in files])
+    build = tomlkit.parse(read("build.toml"))
+    if settings.backend == "cuda":
+        native = [name for name in added if name.startswith("csrc/") and name not in files]
+        edited["build.toml"] = _with_sources(build, native)
 
-    entry = tomlkit.dumps({"kernel": [{"layer": spec.layer, "recipe": spec.recipe.name}]})
-    edited[MANIFEST] = f"{read(MANIFEST).rstrip()}\n\n{entry}"
-
-    snippet = write_snippet(
-        uses,
-        repo_id=general.get("hub", {}).get("repo-id", f"your-name/{general['name']}").strip(),
-        version=general["version"],
-        model=str(manifest["model"]).strip(),
-        auto_class=auto_class,
-    )
-    edited["CARD.md"] = _card(read("CARD.md"), spec, formatted(snippet))
+    general, inherited = build.unwrap()["general"], default_repos(facts.skeleton.model)
+    card = with_uses(read("CARD.md"), uses, general, settings, facts.source.auto_class, inherited)
+    card = add_items(card, "Kernels", [f"`{spec.layer}` {spec.summary}"])
+    edited["CARD.md"] = add_items(card, "Limits", spec.limits)
     if "README.md" in files:
-        places = _places(spec, package, added, backend)
+        places = _places(package, shipped)
         edited["README.md"] = add_items(read("README.md"), "Where to edit", places)
 
     changes = {name: text for name, text in added.items() if name not in files} | edited
-    return {name: _encoded(text, like=files.get(name, b"")) for name, text in changes.items()}
+    return {name: encoded(text, like=files.get(name, b"")) for name, text in changes.items()}
+
+
+def project_path(shipped: str, package: str) -> str:
+    """Where a project keeps the file that is at `shipped` in the package template."""
+    return f"csrc/{shipped.rpartition('/')[2]}" if "/cuda/" in shipped else f"{package}/{shipped}"
+
+
+def render_layers(spec: KernelSpec, module: str) -> str:
+    """This kernel's part of `layers.py`."""
+    name = spec.layer
+    if not name.isidentifier() or keyword.iskeyword(name) or hasattr(builtins, name):
+        raise UsageError(f"A Python class can't be named {name!r}.", "Choose another name.")
+    return _render(spec, "layers", module)
 
 
 @functools.cache
@@ -90,23 +97,13 @@ def _render(spec: KernelSpec, kind: str, module: str) -> str:
     return tidy(source, module)
 
 
-def _card(card: str, spec: KernelSpec, snippet: str) -> str:
-    old = find_snippet(card)
-    if old is None:
-        raise UsageError("CARD.md has lost its KernelConfig snippet.", "Put it back.")
-    card = add_items(card.replace(old, snippet, 1), "Kernels", [f"`{spec.layer}` {spec.summary}"])
-    return add_items(card, "Limits", spec.limits)
-
-
-def _places(spec: KernelSpec, package: str, added: dict[str, str], backend: str) -> Iterator[str]:
-    for name in spec.ops.values():
-        folder = f"{package}/{name}/"
-        for path in added:
-            if path.startswith(folder) and path.endswith("kernel.py"):
-                what = "calls the CUDA code in `csrc/`" if backend == "cuda" else "Triton code"
-                yield f"`{path}`: {what}. Start here to make it faster."
-        if f"{folder}reference.py" in added:
-            yield f"`{folder}reference.py`: the same maths in PyTorch. Keep the two equal."
+def _places(package: str, shipped: dict[str, str]) -> Iterator[str]:
+    """Each op's folder, with the first line of its docstring."""
+    for path, text in shipped.items():
+        op, _, file = path.partition("/")
+        if file == "__init__.py" and op != SUPPORT:
+            summary = (ast.get_docstring(ast.parse(text)) or "").partition("\n")[0]
+            yield f"`{package}/{op}/`: {summary}"
 
 
 def _with_sources(build: tomlkit.TOMLDocument, names: list[str]) -> str:
@@ -115,8 +112,3 @@ def _with_sources(build: tomlkit.TOMLDocument, names: list[str]) -> str:
         table = kernels if name.endswith((".cu", ".cuh")) else binding
         table["src"].multiline(True).append(name)
     return tomlkit.dumps(build)
-
-
-def _encoded(text: str, like: bytes) -> bytes:
-    """With the line endings that the owner's editor gave the file."""
-    return (text.replace("\n", "\r\n") if b"\r\n" in like else text).encode()

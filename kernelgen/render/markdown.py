@@ -6,13 +6,18 @@ from collections.abc import Iterable
 
 
 def as_text(text: str) -> str:
-    """`text`, unable to open a code block, a heading, front matter or HTML."""
+    """Escaped, so that it can't start code, a heading, front matter, HTML or a conflict mark."""
     text = re.sub(r"([`<\\])", r"\\\1", "\n".join(text.strip().splitlines()))
-    return re.sub(r"^([ \t]*)(#|---|===|~~~)", r"\1\\\2", text, flags=re.M)
+    return re.sub(r"^([ \t]*)(#|>|---|===|~~~)", r"\1\\\2", text, flags=re.M)
+
+
+def unescaped(markdown: str) -> str:
+    """The inverse of `as_text`."""
+    return re.sub(r"\\([`<\\#>=~-])", r"\1", markdown)
 
 
 def add_items(page: str, heading: str, items: Iterable[str]) -> str:
-    """`page` with the items that it lacks at the end of the section under `heading`."""
+    """Append the items that `page` doesn't have yet to the list under `heading`."""
     present = " ".join(page.split())
     new = "".join(
         textwrap.fill(
@@ -24,9 +29,12 @@ def add_items(page: str, heading: str, items: Iterable[str]) -> str:
     )
     if not new:
         return page
-    section = re.search(rf"^## {heading}[ \t]*$(.*?)(?=^## |\Z)", page, re.M | re.S | re.I)
+    # A comment in a code block can look like a heading.
+    prose = re.sub(r"^```.*?^```", lambda code: "`" * len(code[0]), page, flags=re.M | re.S)
+    section = re.search(rf"^## {heading}[ \t]*$(.*?)(?=^## |\Z)", prose, re.M | re.S | re.I)
     if section is None:
         return f"{page.rstrip()}\n\n## {heading}\n\n{new}"
-    gap = "\n" if section[1].strip() else "\n\n"
-    before, after = page[: section.end()].rstrip(), page[section.end() :]
+    last_block = section[1].strip().rpartition("\n\n")[2]
+    gap = "\n" if last_block.startswith("- ") else "\n\n"
+    before, after = page[: section.end()].rstrip("\n"), page[section.end() :]
     return before + gap + new + ("\n" + after if after else "")

@@ -1,10 +1,13 @@
 """Generated Python: tidied by ruff, and merged into a `layers.py` that its owner has edited."""
 
 import ast
+import re
 import subprocess
 from collections.abc import Sequence
 
 from ruff import find_ruff_bin
+
+from ..core.errors import UsageError
 
 _OPTIONS = ["--isolated", "--no-cache", "--quiet", "--target-version=py39", "--line-length=100"]
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -12,26 +15,36 @@ _GUARD = "HAS_TRANSFORMERS"
 
 
 def formatted(source: str) -> str:
-    """Users' names decide where lines break, so no template can be formatted in advance."""
+    """Run `ruff format`. Line breaks depend on the user's names, so a template can't fix them."""
     return _ruff(["format"], source)
 
 
 def tidy(source: str, module: str) -> str:
     """Formatted, with its imports sorted and the unused ones gone."""
-    return formatted(_fix(source, module, "F401,I001"))
+    tidied = formatted(_fix(source, module, "F401,I001"))
+    _refuse_shadowing(ast.parse(tidied).body, ())
+    return tidied
+
+
+def undefined_names(source: str) -> set[str]:
+    report = _ruff(["check", "--select=F821", "--exit-zero", "--output-format=concise"], source)
+    return set(re.findall(r"Undefined name `(\w+)`", report))
 
 
 def merge_layers(existing: str, addition: str, module: str) -> str:
-    """`existing`, with the imports of `addition` among its own and the classes at its end."""
-    ours, theirs = ast.parse(addition).body, ast.parse(existing).body
-    our_lines, lines = addition.split("\n"), existing.rstrip().split("\n")
+    """Add the imports of `addition` to those of `existing`, and append the rest of it."""
+    theirs = ast.parse(existing).body
+    addition = _with_aliases(addition, theirs)
+    ours = ast.parse(addition).body
+    our_lines, lines = addition.split("\n"), existing.rstrip("\n").split("\n")
+    _refuse_shadowing(ours, theirs)
 
     def text(nodes: Sequence[ast.stmt]) -> list[str]:
         return [line for n in nodes for line in our_lines[n.lineno - 1 : n.end_lineno]]
 
     top = [node for node in theirs if isinstance(node, _IMPORTS)]
     start = top[0].lineno - 1 if top else 0
-    imports = [node for node in ours if isinstance(node, _IMPORTS)]
+    imports = _missing_imports(ours, theirs)
     future = [node for node in imports if _is_future(node)]
     after_future = max((node.end_lineno or 0 for node in top if _is_future(node)), default=start)
     inserts = [(after_future, text([n for n in imports if n not in future])), (start, text(future))]
@@ -39,25 +52,73 @@ def merge_layers(existing: str, addition: str, module: str) -> str:
     guard, their_guard = _guard(ours), _guard(theirs)
     if guard and their_guard:
         first, last = their_guard.body[0], their_guard.handlers[0].body[-1]
-        inserts.append((first.lineno - 1, text([n for n in guard.body if isinstance(n, _IMPORTS)])))
-        inserts.append((last.end_lineno or 0, text(guard.handlers[0].body[1:])))
+        inserts.append((first.lineno - 1, text(_missing_imports(guard.body, their_guard.body))))
+        inserts.append(
+            (
+                last.end_lineno or 0,
+                text(_missing(guard.handlers[0].body, their_guard.handlers[0].body)),
+            )
+        )
     elif guard:
         inserts.append(((top[-1].end_lineno or 0) if top else 0, ["", *text([guard])]))
     for position, new in sorted(inserts, key=lambda insert: -insert[0]):
         lines[position:position] = new
 
-    first_class = next(node for node in ours if isinstance(node, ast.ClassDef))
-    merged = "\n".join([*lines, "", "", *our_lines[first_class.lineno - 1 :]])
-    return _fix(merged, module, "I001")
+    head = [node for node in ours if isinstance(node, _IMPORTS) or node is guard]
+    rest = "\n".join(our_lines[head[-1].end_lineno :]).lstrip("\n")
+    merged = "\n".join([*lines, "", "", rest])
+    # An owner who keeps the imports in another order may have a reason.
+    return _fix(merged, module, "I001") if _fix(existing, module, "I001") == existing else merged
 
 
-def relative_imports(source: str) -> set[str]:
-    """The first name after the dots, for each relative import."""
-    found = set()
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            found |= {node.module.split(".")[0]} if node.module else {a.name for a in node.names}
-    return found
+def _with_aliases(addition: str, theirs: Sequence[ast.stmt]) -> str:
+    """A text model and its tower may each bring a function, such as `eager_attention_forward`."""
+    taken, aliased = _from_models(theirs), addition
+    for name, model in _from_models(ast.parse(addition).body).items():
+        if taken.get(name, model) != model:
+            alias = f"{model.upper() if name.isupper() else model}_{name}"
+            aliased = re.sub(rf"""(?<![\w."'`]){name}\b""", alias, aliased)
+            aliased = aliased.replace(alias, f"{name} as {alias}", 1)  # the import comes first
+    return addition if aliased == addition else formatted(aliased)
+
+
+def _from_models(body: Sequence[ast.stmt]) -> dict[str, str]:
+    """Each name that is imported from a model of Transformers, and that model."""
+    guard = _guard(body)
+    return {
+        name.asname or name.name: str(node.module).split(".")[2]
+        for node in (guard.body if guard else ())
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("transformers.models.")
+        for name in node.names
+    }
+
+
+def _missing_imports(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> list[ast.stmt]:
+    return [node for node in _missing(ours, theirs) if isinstance(node, _IMPORTS)]
+
+
+def _missing(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> list[ast.stmt]:
+    present = set(map(ast.dump, theirs))
+    return [node for node in ours if ast.dump(node) not in present]
+
+
+def _refuse_shadowing(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> None:
+    """A new class must not take a name that is in use, nor an import that of the owner's code."""
+    taken = _defined(ours) & (_defined(theirs) | _imported(theirs) | _imported(ours))
+    if clashes := taken | (_imported(ours) & _defined(theirs)):
+        raise UsageError(
+            f"The name {min(clashes)} would mean two things in layers.py.",
+            "Choose another name for the kernel, or rename yours.",
+        )
+
+
+def _defined(body: Sequence[ast.stmt]) -> set[str]:
+    return {node.name for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+
+
+def _imported(body: Sequence[ast.stmt]) -> set[str]:
+    statements = [*body, *(guard.body if (guard := _guard(body)) else ())]
+    return {a.asname or a.name for n in statements if isinstance(n, _IMPORTS) for a in n.names}
 
 
 def _guard(body: Sequence[ast.stmt]) -> ast.Try | None:
@@ -76,6 +137,10 @@ def _fix(source: str, module: str, rules: str) -> str:
 
 def _ruff(arguments: list[str], source: str) -> str:
     command = [find_ruff_bin(), *arguments, *_OPTIONS, "-"]
-    return subprocess.run(
-        command, input=source, stdout=subprocess.PIPE, encoding="utf-8", check=True
-    ).stdout
+    done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8")
+    if done.returncode:
+        raise UsageError(
+            f"The generated code isn't valid Python ({done.stderr.strip()}).",
+            "If one of your names is the cause, choose another.",
+        )
+    return done.stdout

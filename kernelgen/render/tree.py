@@ -1,9 +1,8 @@
-"""A project with no kernel yet, from the cookiecutter template and any of a team's own."""
+"""A project with no kernel yet, from our cookiecutter template and, optionally, the user's."""
 
 import shutil
 import tempfile
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from subprocess import CalledProcessError
 
@@ -13,13 +12,14 @@ from cookiecutter.prompt import prompt_for_config
 from cookiecutter.repository import determine_repo_dir, is_repo_url
 from jinja2 import TemplateError
 
-from ..card import quoted
-from ..errors import UsageError, one_line
-from ..paths import TEMPLATES
+from ..core.card import quoted
+from ..core.errors import UsageError, one_line
+from ..core.files import Files
+from ..core.paths import PROJECT_TEMPLATE
+from ..core.project import Project, require_text
+from ..hub.licenses import card_license
 from .markdown import as_text
 from .python import formatted
-
-Files = Mapping[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,32 @@ class Settings:
     author: str
     license: str
 
+    def __post_init__(self) -> None:
+        for key, value in asdict(self).items():
+            require_text(value, f"The project's {key}")
+
+    @classmethod
+    def of(cls, project: Project) -> "Settings":
+        return cls(**{field.name: getattr(project, field.name) for field in fields(cls)})
+
     @property
     def module(self) -> str:
         return self.name.replace("-", "_")
 
+    @property
+    def package(self) -> str:
+        return f"torch-ext/{self.module}"
 
-def render_tree(settings: Settings, template: str | None, trust_remote_code: bool) -> Files:
-    """`template` is laid over ours, so it needs only the files that differ."""
-    files = {
+
+def render_tree(settings: Settings) -> Files:
+    return {
         path: formatted(data.decode()).encode() if path.endswith(".py") else data
-        for path, data in _bake(TEMPLATES / "project", settings, run_hooks=False).items()
+        for path, data in _bake(PROJECT_TEMPLATE, settings, run_hooks=False).items()
     }
-    if template is None:
-        return files
+
+
+def render_template(settings: Settings, template: str, trust_remote_code: bool) -> Files:
+    """The user's template. Its files replace ours, so it needs only those that differ."""
     if is_repo_url(template) and not trust_remote_code:
         raise UsageError(
             f"Rendering the template at {template} runs its code.",
@@ -57,7 +70,7 @@ def render_tree(settings: Settings, template: str | None, trust_remote_code: boo
                     f"The template at {template} has hooks to run.",
                     "If you trust it, add --trust-remote-code.",
                 )
-            return {**files, **_bake(Path(folder), settings, run_hooks=trust_remote_code)}
+            return _bake(Path(folder), settings, run_hooks=trust_remote_code)
         except (CookiecutterException, TemplateError, CalledProcessError) as error:
             raise UsageError(
                 f"Can't render the template at {template} ({one_line(error)}).",
@@ -68,13 +81,14 @@ def render_tree(settings: Settings, template: str | None, trust_remote_code: boo
 def _bake(folder: Path, settings: Settings, run_hooks: bool) -> dict[str, bytes]:
     names = {"name": settings.name, "module": settings.module, "backend": settings.backend}
     context = generate_context(str(folder / "cookiecutter.json"), extra_context=names)
-    # Cookiecutter renders its variables as templates, so the user's text joins them only after.
+    # Cookiecutter renders its variables as templates, so the user's text is added afterwards.
     text = asdict(settings)
     context["cookiecutter"] = {
         **prompt_for_config(context, no_input=True),
         **text,
         **names,
         "quoted": {key: quoted(value) for key, value in text.items()},
+        "card_license": card_license(settings.license),
         "markdown": {key: as_text(value) for key, value in text.items()},
     }
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from ..errors import UsageError, suggest
-from ..plan.catalog import find_recipe, recipes
+from ..core.errors import UsageError, suggest
+from ..core.project import StrPath
 from ..plan.names import class_name, package_name
 from ..plan.selectors import EXAMPLE, parse_selectors
 from ..plan.spec import Request
 from ..plan.transforms import parse_merges, parse_renames
-from ..project import StrPath
-from .destination import Options, Written, find_destination
+from ..recipes.catalog import find_recipe, recipes
+from .destination import ProjectOptions, Written, find_destination
 
 __all__ = ["Written", "fuse", "new"]
 
@@ -31,9 +31,12 @@ def new(
     template: StrPath | None = None,
     dry_run: bool = False,
     trust_remote_code: bool = False,
+    blank: bool = False,
+    inputs: StrPath | None = None,
 ) -> Written:
-    """Write a kernel for one class: by the recipe `name`, or else a starter for `replaces`.
+    """Write a kernel for one class: by the recipe `name`, or else from the code of `replaces`.
 
+    `blank` derives nothing from that code, and leaves the kernel for you to write.
     Inside a project, or with `out` naming one, the kernel is added to it.
     """
     recipe = find_recipe(name)
@@ -43,6 +46,11 @@ def new(
         raise UsageError(
             f"The {recipe.name} recipe lays out its own parameters.",
             "Leave out --rename and --merge, or give the kernel a name of your own.",
+        )
+    if recipe and blank:
+        raise UsageError(
+            "--blank is for a kernel with a name of your own.",
+            "Leave it out, or try: kernelgen new my-op --replaces CLASS --blank",
         )
     if not recipe and not replaces:
         known = [r.name for r in recipes() if r.command == "new" and not r.last_resort]
@@ -58,12 +66,16 @@ def new(
         stateless=stateless,
         keep_projections=keep_projections,
     )
-    options = Options(model, backend, description, author, license, template, trust_remote_code)
+    options = ProjectOptions(
+        model, backend, description, author, license, template, trust_remote_code, inputs
+    )
     destination = find_destination(out, recipe.name if recipe else package_name(name), options)
 
     from .draft import start_draft  # brings torch, which the errors above needn't wait for
 
     chosen = [recipe] if recipe else [r for r in recipes() if r.command == "new" and r.last_resort]
+    if blank or destination.backend != "triton":
+        chosen = chosen[-1:]  # the scaffold, with nothing derived
     return start_draft(destination).with_kernel(chosen, request).write(dry_run)
 
 
@@ -81,13 +93,16 @@ def fuse(
     template: StrPath | None = None,
     dry_run: bool = False,
     trust_remote_code: bool = False,
+    inputs: StrPath | None = None,
 ) -> Written:
     """Write one kernel for a chain of sibling modules, each given as `CLASS:PATH`.
 
     `name` names the project; for a kernel that is added to one, it names the layer.
     """
     parsed = parse_selectors(selectors)
-    options = Options(model, backend, description, author, license, template, trust_remote_code)
+    options = ProjectOptions(
+        model, backend, description, author, license, template, trust_remote_code, inputs
+    )
     destination = find_destination(out, package_name(name) if name else None, options)
 
     from ..plan.chain import find_chain

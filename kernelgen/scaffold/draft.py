@@ -1,27 +1,37 @@
-"""A project in memory, which takes a kernel only after it has reproduced the twin."""
+"""A project in memory. A kernel is added only if it gives the same results as the twin."""
 
 import logging
-import tempfile
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..builder.store import read_tree, replace_build, write_tree
-from ..builder.variant import noarch_variant, read_sources
-from ..card import Use, read_uses
-from ..errors import Refused, UsageError
-from ..model import dump_config, project_model
-from ..package import Package
-from ..plan.catalog import Recipe
-from ..plan.conflicts import refuse_conflicts, with_use
+from ..builder.variant import read_sources
+from ..core.card import Use, read_uses
+from ..core.errors import Refused, UsageError
+from ..core.files import (
+    Files,
+    changes_between,
+    decoded,
+    refuse_collisions,
+    refuse_unsafe_changes,
+    write_files,
+)
+from ..core.generator import VERSION
+from ..core.lock import LOCK, Lock
+from ..core.project import MANIFEST, MODEL_CONFIG, KernelEntry, Project
+from ..model import EXAMPLES, dump_config, dump_examples, project_model, with_examples
+from ..model.hub_defaults import lost_if_replaced
+from ..plan.conflicts import refuse_conflicts, replaced_paths, with_use
 from ..plan.facts import Facts
 from ..plan.rules import refuse_if_quantised
-from ..plan.spec import KernelSpec, Request
-from ..project import MANIFEST, MODEL_CONFIG, Project, open_project, read_text
-from ..render import Files, Settings, add_kernel, render_tree
-from ..trial import try_on_twin
-from .destination import Destination, Written, refuse_collisions, write_files
+from ..plan.spec import KernelSpec, Recipe, Request
+from ..recipes.catalog import plan
+from ..render import Settings, add_kernel, render_template, render_tree
+from ..render.manifest import with_entry, with_generator
+from ..updating import is_current, plan_update, read_lock, read_project
+from ..updating.requests import record
+from .destination import Destination, Written
+from .proving import find_fault
 
 log = logging.getLogger(__name__)
 
@@ -30,40 +40,45 @@ log = logging.getLogger(__name__)
 class Draft:
     destination: Destination
     facts: Facts
-    on_disk: Files
-    uses: tuple[Use, ...]
-    changes: Files = field(default_factory=dict)
+    on_disk: Files = field(default_factory=dict)
+    files: Files = field(default_factory=dict)  # the whole project; empty until it has a kernel
+    lock: Lock = field(default_factory=Lock)
     kernels: tuple[KernelSpec, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def uses(self) -> tuple[Use, ...]:
+        return _uses(self.files)
 
     def with_kernel(self, recipes: Sequence[Recipe], request: Request) -> "Draft":
-        """With the first of the recipes' proposals that proves right. Else, the last refusal."""
-        *preferred, last = recipes
-        for recipe in preferred:
+        """Add the first proposal that passes on the twin, or raise the last recipe's refusal."""
+        refusals: list[Refused] = []
+        for recipe in recipes:
             try:
-                return self._with_recipe(recipe, request)
+                draft = self._with_recipe(recipe, request)
             except Refused as refusal:
-                skipped = refusal.message
-        draft = self._with_recipe(last, request)
-        if preferred:
-            log.warning("%s", skipped)
-        return draft
+                refusals.append(refusal)
+                continue
+            for skipped in refusals:
+                log.warning("%s", skipped.message)
+            return draft
+        raise refusals[-1]
 
     def write(self, dry_run: bool = False) -> Written:
         root = self.destination.root
         assert root is not None
-        replacing = set(self.on_disk)
-        if dry_run:
-            refuse_collisions(root, self.changes, replacing)
-        else:
-            write_files(root, self.changes, replacing)
-        for note in (note for kernel in self.kernels for note in kernel.notes):
+        before, after = self.on_disk, {**self.files, LOCK: self.lock.dump()}
+        changes = changes_between(before, after)
+        (refuse_unsafe_changes if dry_run else write_files)(root, changes, before)
+        for note in (*self.notes, *(note for kernel in self.kernels for note in kernel.notes)):
             log.warning("%s", note)
         return Written(
             root,
             layers=tuple(kernel.layer for kernel in self.kernels),
-            created=tuple(sorted(self.changes.keys() - replacing)),
-            changed=tuple(sorted(self.changes.keys() & replacing)),
+            created=tuple(sorted(after.keys() - before.keys())),
+            changed=tuple(sorted(changes.keys() & before.keys() & after.keys())),
             dry_run=dry_run,
+            removed=tuple(sorted(before.keys() - after.keys())),
         )
 
     def _with_recipe(self, recipe: Recipe, request: Request) -> "Draft":
@@ -73,71 +88,101 @@ class Draft:
                 f"Use it in a project of its own, with --backend {recipe.backends[0]}.",
             )
         faults = []
-        for spec in recipe.plan(self.facts, request):
-            if request.replaces and any(use.layer == spec.layer for use in self.uses):
-                # A second class for the same recipe.
-                name = f"Custom{self.facts.find_class(request.replaces).__name__}"
-                spec = spec if request.name else replace(spec, use=replace(spec.use, layer=name))
+        for spec in self._proposals(recipe, request):
             refuse_if_quantised(self.facts, spec.rules)
             refuse_conflicts(self.facts, self.uses, spec)
-            draft = self._with_spec(spec)
+            draft = self._started(spec.name)._with_spec(spec, request)
             log.info("Trying %s on a twin of %s", spec.layer, self.facts.source.name)
-            if (fault := draft._fault()) is None:
+            if (fault := find_fault(draft.files, self.facts)) is None:
                 return draft
             faults.append(fault)
         beside = ", beside the project's other kernels" if self.uses else ""
         scan = self.facts.scan_command
         raise Refused(
             f"{spec.layer} doesn't reproduce {self.facts.model_type}{beside}: {faults[0]}.",
-            "See if those pass alone: kernelgen check" if self.uses else f"See what fits: {scan}",
+            "Test those first: kernelgen check" if self.uses else f"See what fits: {scan}",
         )
 
-    def _with_spec(self, spec: KernelSpec) -> "Draft":
-        destination = self.destination.named(spec.name)
-        changes = self.changes if self.uses else self._empty_project(destination)
-        uses = with_use(self.facts, self.uses, spec.use)
-        added = add_kernel({**self.on_disk, **changes}, spec, uses, self.facts.source.auto_class)
+    def _proposals(self, recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
+        for spec in plan(recipe, self.facts, request):
+            taken = any(use.layer == spec.layer for use in self.uses)
+            if taken and (request.replaces or request.chain) and not request.name:
+                # The recipe already serves another class, so this kernel is named after its own.
+                if request.chain:
+                    name = request.chain.parent_class.__name__ + spec.layer
+                else:
+                    name = f"Custom{self.facts.find_class(str(request.replaces)).__name__}"
+                yield from plan(recipe, self.facts, replace(request, name=name))
+                return
+            yield spec
+
+    def _with_spec(self, spec: KernelSpec, request: Request) -> "Draft":
+        def added_to(files: Files) -> Files:
+            uses = with_use(self.facts, _uses(files), spec.use)
+            return add_kernel(files, spec, uses, self._settings, self.facts)
+
+        base = self.lock.base
+        to_base = added_to(base)
+        # A file that the kernel needs, and that kernelgen didn't write, is the owner's.
+        theirs = (to_base.keys() - base.keys() - self.lock.derived.keys()) & self.files.keys()
+        refuse_collisions({(self.destination.root or Path()) / name for name in theirs})
+        edited = any(self.files.get(name) != content for name, content in base.items())
+        entry = KernelEntry(spec.layer, spec.recipe.name, record(request))
+        replaced = (self.facts.modules[path] for path in replaced_paths(self.facts, spec.use))
+        lost = sorted(set(filter(None, map(lost_if_replaced, replaced))))
         return replace(
             self,
-            destination=destination,
-            uses=uses,
-            changes={**changes, **added},
+            notes=(*self.notes, *lost),
+            files={
+                **self.files,
+                **(added_to(self.files) if edited else to_base),
+                MANIFEST: with_entry(self.files[MANIFEST], entry),
+            },
+            lock=replace(self.lock, base={**base, **to_base}),
             kernels=(*self.kernels, spec),
         )
 
-    def _empty_project(self, destination: Destination) -> Files:
-        options, source = destination.options, self.facts.source
-        settings = Settings(
+    def _started(self, name: str) -> "Draft":
+        """With the files of a project that has no kernel yet, unless it has files already."""
+        if self.files:
+            return self
+        named = replace(self, destination=self.destination.named(name))
+        settings, options = named._settings, self.destination.options
+        template: Files = {}
+        if options.template:
+            folder = str(options.template).strip()
+            template = render_template(settings, folder, options.trust_remote_code)
+        base = {**render_tree(settings), **template}
+        manifest = with_generator(base.pop(MANIFEST), settings, ())
+        files = {**base, MANIFEST: manifest, MODEL_CONFIG: dump_config(self.facts.source).encode()}
+        if examples := self.facts.source.examples:
+            files[EXAMPLES] = dump_examples(examples)
+        return replace(named, files=files, lock=Lock(base, template))
+
+    @property
+    def _settings(self) -> Settings:
+        destination, options = self.destination, self.destination.options
+        if destination.project:
+            return Settings.of(destination.project)
+        return Settings(
             name=str(destination.name),
             backend=destination.backend,
-            model=source.name,
+            model=self.facts.source.name,
             description=options.description.strip(),
             author=options.author.strip(),
             license=options.license.strip(),
         )
-        template = str(options.template).strip() if options.template else None
-        tree = render_tree(settings, template, options.trust_remote_code)
-        return {**tree, MODEL_CONFIG: dump_config(source).encode()}
-
-    def _fault(self) -> str | None:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_tree(Path(scratch), {**self.on_disk, **self.changes})
-            project = open_project(Path(scratch))
-            # An id of its own, or the loader would later hand out this module for the real build.
-            sources = {**read_sources(project), "trial.json": f'"{uuid.uuid4()}"'.encode()}
-            variants = [
-                noarch_variant(project, sources, d) for d in ("cpu", "cuda", "rocm", "metal")
-            ]
-            replace_build(project.root, variants)
-            return try_on_twin(Package(project.root, self.uses), self.facts.twin)
 
 
 def start_draft(destination: Destination) -> Draft:
     project, options = destination.project, destination.options
     typed = str(options.model).strip() if options.model else None
     source = project_model(project, typed, trust_remote_code=options.trust_remote_code)
+    if options.inputs:
+        source = with_examples(source, options.inputs)
+    empty = Draft(destination, Facts(source, typed, str(options.inputs or "").strip() or None))
     if project is None:
-        return Draft(destination, Facts(source, typed), on_disk={}, uses=())
+        return empty
     if typed:
         own = project_model(project, trust_remote_code=options.trust_remote_code)
         if dump_config(own) != dump_config(source):
@@ -145,22 +190,31 @@ def start_draft(destination: Destination) -> Draft:
                 f"{project.name} is a project for {project.model}, not for {source.name}.",
                 "Leave out --model, or start another project with --out.",
             )
-    uses = read_uses(read_text(project.card))
-    if not uses:
-        raise UsageError(f"{project.card} has lost its KernelConfig mapping.", "Put it back.")
-    return Draft(destination, Facts(source, typed), _project_files(project), uses)
+    return _opened(empty, project)
 
 
-def _project_files(project: Project) -> Files:
-    """The files that adding a kernel may read, change or leave alone."""
-    read_sources(project)  # for its errors, which name the file and the line
-    files = {
-        f"{folder}/{name}": content
-        for folder in ("torch-ext", "csrc")
-        for name, content in read_tree(project.root / folder).items()
-    }
-    for name in (MANIFEST, "build.toml", "CARD.md", "README.md"):
-        if (project.root / name).is_file():
-            read_text(project.root / name)
-            files[name] = (project.root / name).read_bytes()
-    return files
+def _opened(empty: Draft, project: Project) -> Draft:
+    """An older project is updated first, since today's ops need today's support files."""
+    read_sources(project)  # reports a syntax error with its file and line
+    files = read_project(project)
+    lock = read_lock(project, files)
+    if lock and is_current(project, lock):
+        return replace(empty, on_disk=files, files=files, lock=lock)
+
+    update = plan_update(project, files, empty.facts)
+    if conflicts := update.merged.conflicts:
+        raise UsageError(
+            f"{project.name} needs an update before it takes another kernel, and the update "
+            f"conflicts with your edits to {', '.join(conflicts)}.",
+            "Run `kernelgen update`, resolve the conflicts, and add the kernel again.",
+        )
+    notes = (
+        f"This also updates {project.name} to the templates of kernelgen {VERSION}.",
+        *(f"{name} isn't updated, as you edited or import it." for name in update.merged.kept),
+    )
+    merged = update.merged.files
+    return replace(empty, on_disk=update.read, files=merged, lock=update.lock, notes=notes)
+
+
+def _uses(files: Files) -> tuple[Use, ...]:
+    return read_uses(decoded(files.get("CARD.md", b""), "CARD.md"))

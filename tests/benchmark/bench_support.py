@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
+from kernelgen.benchmark.agenda import read_agenda
 from kernelgen.benchmark.gpu import Graph
-from kernelgen.benchmark.request import read_request
 from kernelgen.benchmark.run import run
-from kernelgen.card import Use, write_snippet
+from kernelgen.core.card import Use, write_snippet
+from kernelgen.core.project import open_project
+from kernelgen.loading.package import open_package
 from kernelgen.model import project_model
-from kernelgen.package import open_package
-from kernelgen.project import open_project
 
 CONFIG = {
     "model_type": "qwen3",
@@ -96,8 +96,8 @@ def write_project(root, recipes=tuple(KERNELS), edit=("", ""), **config):
 
 
 def bench_on_cpu(project, gpu=None, **asked):
-    request = read_request(project, **{"peers": ["torch"], **asked})
-    return run(project, open_package(project.root), project_model(project), request, gpu or Cpu())
+    agenda = read_agenda(project, **{"peers": ["torch"], **asked})
+    return run(project, open_package(project.root), project_model(project), agenda, gpu or Cpu())
 
 
 def failures(results):

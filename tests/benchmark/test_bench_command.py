@@ -14,11 +14,11 @@ from typer.testing import CliRunner
 
 import kernelgen
 from kernelgen.benchmark import Case, Figure, Results, Spread, card_section, saved
-from kernelgen.benchmark.request import USUAL_SHAPES, Shape, parse_shape, read_request
+from kernelgen.benchmark.agenda import USUAL_SHAPES, Shape, parse_shape, read_agenda
+from kernelgen.benchmark.payoff import judge, with_cases
 from kernelgen.benchmark.results import results_from
-from kernelgen.benchmark.verdict import judge, with_cases
 from kernelgen.cli import app
-from kernelgen.hub.release import build_release
+from kernelgen.publishing.release import build_release
 
 sizes = st.integers(1, 10**9)
 
@@ -55,11 +55,11 @@ def test_a_shape_reads_back_however_it_is_typed(rows, widths, backward):
 
 
 def test_shapes_alone_leave_the_model_out(project):
-    everything, shaped = read_request(project), read_request(project, shapes=["7", "7"])
-    assert (everything.shapes, len(everything.workloads)) == (USUAL_SHAPES, 4)
+    everything, shaped = read_agenda(project), read_agenda(project, shapes=["7", "7"])
+    assert (everything.shapes, len(everything.workloads)) == (USUAL_SHAPES, 5)
     assert "compile-model" not in everything.peers
     assert (shaped.shapes, shaped.workloads) == ((Shape(7),), ())
-    chosen = read_request(project, only=["Train, prefill"])
+    chosen = read_agenda(project, only=["Train, prefill"])
     assert (chosen.shapes, chosen.workloads) == ((), ("prefill", "train"))
 
 

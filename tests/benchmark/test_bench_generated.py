@@ -7,7 +7,9 @@ from bench_support import CONFIG, bench_on_cpu, failures
 from kernels import get_local_kernel
 
 import kernelgen
-from kernelgen.project import open_project
+from kernelgen.core.project import open_project
+
+pytestmark = pytest.mark.thorough
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def project(tmp_path_factory):
 def test_each_generated_kernel_is_timed_in_its_place(project, quick, monkeypatch):
     # Its references stand in for Triton, whose interpreter is unreliable in bfloat16.
     package = get_local_kernel(kernelgen.build(project.root).root)
-    monkeypatch.setattr(package.backend, "INTERPRETED", False)
+    monkeypatch.setattr(package._support.backend, "INTERPRETED", False)
     results = bench_on_cpu(project, shapes=["70+backward", "1x576"], only=["model"])
     assert failures(results) == {}
     # The head norms are inside the attention kernel, so the norm kernel has no case 16 wide.

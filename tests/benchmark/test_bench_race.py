@@ -9,18 +9,18 @@ from bench_support import Cpu
 
 from kernelgen.benchmark import Case, Figure, Spread
 from kernelgen.benchmark.gpu import Graph, find_gpu
+from kernelgen.benchmark.payoff import judge
 from kernelgen.benchmark.race import (
     FEWEST_ROUNDS,
     MOST_ROUNDS,
     Entrant,
     Rules,
     race,
-    tensors_in,
     turns,
 )
-from kernelgen.benchmark.verdict import judge
+from kernelgen.benchmark.referee import floats_in
 
-RULES = Rules(tensors_in, lambda _: 0.01)
+RULES = Rules(floats_in, [torch.ones(3)])
 
 
 def ones():
@@ -65,7 +65,7 @@ def test_times_are_per_call_and_the_fastest_way_is_the_limit():
 def test_entrants_take_turns_in_a_changing_order():
     gpu = Scripted()
     entrants = [entrant("stock", "stock", costing(1)), entrant("kernel", "kernel", costing(2))]
-    race(gpu, entrants, Rules(tensors_in, lambda _: 0.01, graphs=False))
+    race(gpu, entrants, Rules(floats_in, [torch.ones(3)], graphs=False))
     assert gpu.turns[2:8] == [1, 2, 2, 1, 1, 2]
 
 
@@ -94,6 +94,14 @@ def test_a_peer_that_fails_loses_only_its_own_figures(quick, call, why):
     assert why in bad.failure
     assert bad.wall is None
     assert stock.wall and ours.wall
+
+
+def test_one_wrong_value_among_many_is_found(quick):
+    right = torch.ones(1 << 20)
+    wrong = right.index_fill(0, torch.tensor(5), 1.5)
+    entrants = [entrant("stock", "stock", right.clone), entrant("ours", "kernel", wrong.clone)]
+    _, ours = race(Cpu(), entrants, Rules(floats_in, [right]))
+    assert "a value off by 0.5" in ours.failure
 
 
 def test_work_that_a_graph_leaves_out_is_not_timed_as_free(quick):

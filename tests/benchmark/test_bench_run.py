@@ -9,11 +9,11 @@ from torch._dynamo.testing import CompileCounter
 from transformers.models.qwen3 import modeling_qwen3
 
 from kernelgen.benchmark import card_section, run, workloads
+from kernelgen.benchmark.contenders import load_contenders
 from kernelgen.benchmark.liger import Liger, take_back_patches
-from kernelgen.benchmark.models import load_models
 from kernelgen.benchmark.shares import time_shares
+from kernelgen.loading.package import open_package
 from kernelgen.model import project_model
-from kernelgen.package import open_package
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -52,6 +52,7 @@ def test_the_whole_model_runs_every_workload(tmp_path):
     results = bench_on_cpu(write_project(tmp_path), only=["model"])
     assert failures(results) == {}
     titles = ["generate 3 tokens", "prefill 2x12", "decode token 6", "train 2x12"]
+    titles.append("static 2 tokens")
     assert [case.title for case in results.cases] == titles
     assert all(case.rate(figure) > 0 for case in results.cases for figure in case.figures)
 
@@ -61,7 +62,7 @@ def test_a_wrong_kernel_is_not_timed_and_the_rest_are(tmp_path):
     results = bench_on_cpu(project, shapes=["2"], only=["model"])
     wrong = failures(results)
     assert [title.split()[0] for title, _ in wrong] == [
-        *("Fusion", "generate", "prefill", "decode", "train")
+        *("Fusion", "generate", "prefill", "decode", "train", "static")
     ]
     assert all(name == "kernel" and "is wrong" in why for (_, name), why in wrong.items())
     assert not results.ok
@@ -108,7 +109,7 @@ def test_each_model_is_compiled_once_for_the_decode_step(tmp_path, monkeypatch):
 def test_a_decode_step_can_be_replayed_past_the_end_of_its_cache(tmp_path):
     sliding = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}
     project = write_project(tmp_path, **sliding)
-    models = load_models(
+    models = load_contenders(
         project_model(project), open_package(tmp_path), Cpu.device, with_liger=False
     )
     assert models.stock.lm_head.weight.data_ptr() == models.kernel.lm_head.weight.data_ptr()
@@ -127,6 +128,17 @@ def test_a_batch_that_lacks_memory_is_halved(tmp_path, monkeypatch):
     assert [case.title for case in results.cases] == ["train 1x6"]
 
 
+def test_a_liger_that_cannot_patch_the_model_fails_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "liger_installed", lambda: True)
+    monkeypatch.setattr(
+        "kernelgen.benchmark.contenders.apply_liger", lambda model: Liger(model, failure="too old")
+    )
+    results = bench_on_cpu(write_project(tmp_path, ["rmsnorm"]), only=["prefill"], peers=["liger"])
+    ((where, why),) = failures(results).items()
+    assert (where, results.ok) == (("prefill 2x12", "Liger"), True)
+    assert "too old" in why
+
+
 def test_ligers_global_patches_are_on_only_while_it_runs(tmp_path, monkeypatch):
     stock_rope = modeling_qwen3.apply_rotary_pos_emb
 
@@ -138,7 +150,7 @@ def test_ligers_global_patches_are_on_only_while_it_runs(tmp_path, monkeypatch):
         return Liger(model, take_back_patches(patch))
 
     monkeypatch.setattr(run, "liger_installed", lambda: True)
-    monkeypatch.setattr("kernelgen.benchmark.models.apply_liger", apply)
+    monkeypatch.setattr("kernelgen.benchmark.contenders.apply_liger", apply)
     project = write_project(tmp_path, ["rope"])
     results = bench_on_cpu(project, shapes=["70"], only=["prefill"], peers=["liger"])
     assert list(failures(results)) == [("Rope 280x16", "Liger"), ("prefill 2x12", "Liger")]

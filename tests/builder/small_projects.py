@@ -2,8 +2,8 @@
 
 import json
 
-from kernelgen.builder.store import write_tree
-from kernelgen.paths import RECIPES
+from kernelgen.core.files import write_tree
+from kernelgen.core.paths import PACKAGE_TEMPLATE
 
 GENERAL = '[general]\nname = "small-one"\nversion = 2\nedition = 6\nlicense = "MIT"\n'
 CUDA_TABLES = """backends = ["cuda"]
@@ -53,8 +53,8 @@ def triton_project(root):
 
 def cuda_project(root):
     files = {
-        "csrc/binding.cpp": (RECIPES / "cuda/binding.cpp").read_text(),
-        "csrc/binding.h": (RECIPES / "cuda/binding.h").read_text(),
+        "csrc/binding.cpp": (PACKAGE_TEMPLATE / "_support/cuda/binding.cpp").read_text(),
+        "csrc/binding.h": (PACKAGE_TEMPLATE / "_support/cuda/binding.h").read_text(),
         "csrc/value.cuh": "constexpr int kValue = 1;\n",
         "csrc/fill.cu": '#include "value.cuh"\n__global__ void fill(int* y) { *y = kValue; }\n',
         "csrc/host.cpp": "int host() { return 0; }\n",

@@ -12,11 +12,11 @@ import kernelgen
 from kernelgen import KernelgenError, UsageError
 from kernelgen.builder import refresh
 from kernelgen.builder.portability import portability_problem
-from kernelgen.builder.store import read_tree
 from kernelgen.builder.toolchain import find_nvcc, find_toolchain
-from kernelgen.project import open_project
+from kernelgen.core.files import read_tree
+from kernelgen.core.project import open_project
 
-pytestmark = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
+pytestmark = [pytest.mark.thorough, pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")]
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from kernelgen.builder.native import read_native, unlisted
 from kernelgen.builder.portability import is_too_new
 from kernelgen.builder.toolchain import find_nvcc
 from kernelgen.builder.variant import content_hash, read_sources
-from kernelgen.project import open_project
+from kernelgen.core.project import open_project
 
 archs = st.builds(
     Arch, st.integers(5, 19), st.integers(0, 9), st.sampled_from(["", "a", "f"]), st.booleans()
@@ -87,7 +87,7 @@ def test_a_missing_toolkit_says_what_to_install(root, monkeypatch):
         ('["9.0"]', '["hopper"]', "isn't a GPU architecture"),
         ('"2.10"', '"2.9"', "2.10 or later"),
         ('stable-abi = { cuda = "2.10" }', "", "2.10 or later"),
-        ("cpp-cuda", "cpp-cpu", "has no .kernel"),
+        ("cpp-cuda", "cpp-cpu", "compiles only"),
     ],
 )
 def test_a_bad_manifest_is_explained(root, old, new, message):

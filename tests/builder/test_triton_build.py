@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import kernelgen
 from kernelgen import KernelgenError, UsageError
-from kernelgen.builder.store import read_tree
 from kernelgen.cli import app
+from kernelgen.core.files import read_tree
 
 ANSWER = f"{PACKAGE}/inner/answer.py"
 
@@ -33,9 +33,9 @@ def test_the_same_sources_give_the_same_bytes_anywhere(root, tmp_path):
 def test_an_unchanged_build_touches_nothing(root):
     assert kernelgen.build(root).changed
     kernels.get_local_kernel(root)  # which may leave a __pycache__
-    before = (root / "build").stat().st_ino
+    before = (root / "build/torch-cpu").stat().st_ino
     assert not kernelgen.build(root).changed
-    assert (root / "build").stat().st_ino == before
+    assert (root / "build/torch-cpu").stat().st_ino == before
 
 
 def test_the_loader_parses_every_variant(root):
@@ -85,7 +85,7 @@ def test_an_interrupt_while_swapping_keeps_the_last_build(root, monkeypatch):
     good, rename = built(root), Path.rename
 
     def interrupted(path, target):
-        if path.name == "new":
+        if path.parts[-2:] == ("new", "torch-cuda"):
             raise KeyboardInterrupt
         return rename(path, target)
 
@@ -94,14 +94,13 @@ def test_an_interrupt_while_swapping_keeps_the_last_build(root, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         kernelgen.build(root)
     assert read_tree(root / "build") == good
-    assert not list(root.glob(".build-*"))
+    assert not list(root.glob("build/.*"))
 
 
-def test_stray_files_stay_home_and_stale_variants_go(root):
+def test_stray_files_stay_home(root):
     good = built(root)
     strays = [".env", "key.pem", "answer.py~", "__pycache__/a.py", ".git/a.py", "_ops.py"]
     write(root / PACKAGE, dict.fromkeys(strays, "secret = 1\n"))
-    write(root / "build", {"torch213-cu130-x86_64-linux/__init__.py": "", "torch-cpu/old.py": ""})
     assert built(root) == good
 
 

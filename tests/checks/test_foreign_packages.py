@@ -7,12 +7,12 @@ import torch
 from loopback_hub import LoopbackHub
 
 import kernelgen
-from kernelgen.builder.store import read_tree, write_tree
 from kernelgen.builder.variant import digest
-from kernelgen.card import Use, write_snippet
 from kernelgen.checks.runner import check_here
+from kernelgen.core.card import Use, write_snippet
+from kernelgen.core.files import read_tree, write_tree
+from kernelgen.loading.package import open_package
 from kernelgen.model import build_twin, resolve_model
-from kernelgen.package import open_package
 
 LAYERS = """
 import torch
@@ -102,6 +102,7 @@ def test_it_needs_a_mapping(theirs):
         kernelgen.check(theirs)
 
 
+@pytest.mark.thorough
 @on_cpu
 def test_a_stateless_triton_kernel_for_gpus_is_checked_on_the_cpu(theirs):
     only = ["package", "kernel-ran", "logits", "train", "backward", "gpu-targets"]
@@ -137,6 +138,16 @@ def test_a_registered_class_in_a_model_with_dropout_in_this_process(theirs):
 
 def test_real_weights_are_used_when_a_checkpoint_is_named(theirs, tmp_path):
     build_twin(resolve_model("llama")).model.save_pretrained(tmp_path / "model")
+    options = {"model": str(tmp_path / "model"), "only": ["real-weights"]}
+    assert statuses(kernelgen.check(theirs, use=["rotary_pos_emb=Rope"], **options).checks) == {
+        "real-weights": "passed"
+    }
+    assert not kernelgen.check(theirs, use=["rotary_pos_emb=RopeForgetsKeys"], **options).ok
+
+
+def test_a_head_that_the_checkpoint_lacks_is_the_same_in_both_models(theirs, tmp_path):
+    model = build_twin(resolve_model("llama")).model
+    model.save_pretrained(tmp_path / "model", state_dict=model.model.state_dict(prefix="model."))
     options = {"model": str(tmp_path / "model"), "only": ["real-weights"]}
     assert statuses(kernelgen.check(theirs, use=["rotary_pos_emb=Rope"], **options).checks) == {
         "real-weights": "passed"

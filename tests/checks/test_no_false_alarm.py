@@ -4,6 +4,8 @@ from faults import FUSION, NORM, REWRITES, edited
 
 import kernelgen
 
+pytestmark = pytest.mark.thorough
+
 GPU = torch.cuda.is_available()
 NOT_RUN = {"gpu-targets"} if GPU else {"bfloat16", "cuda-graph", "streams", "large"}
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
@@ -42,7 +44,7 @@ def test_another_summation_order_passes(rmsnorm_project, tmp_path, seed):
 
 def test_a_width_that_is_refused_by_name_passes(rmsnorm_project, tmp_path):
     refusal = 'if width % 8:\n        raise ValueError(f"{width} is no multiple of 8")\n    @'
-    edit = ("norm/__init__.py", "if not 0 < width", refusal)
+    edit = ("_support/runtime.py", "if not 0 < width", refusal)
     (result,) = kernelgen.check(edited(rmsnorm_project, tmp_path, [edit]), only=["widths"]).checks
     assert result.status == "passed" and "Refused by name: 1, 7, 4097." in result.detail
 
@@ -50,7 +52,7 @@ def test_a_width_that_is_refused_by_name_passes(rmsnorm_project, tmp_path):
 def test_a_layer_that_disclaims_backward_is_spared_it(rmsnorm_project, tmp_path):
     edits = [
         ("layers.py", "has_backward = True", "has_backward = False"),
-        ("norm/__init__.py", "run = _Norm.apply if …", "run = _norm_forward"),
+        ("rms_norm/__init__.py", "run = _RMSNorm.apply if …", "run = _rms_norm_forward"),
     ]
     report = kernelgen.check(edited(rmsnorm_project, tmp_path, edits), only=["train", "backward"])
     # Its Layout still runs the kernel in train(), where the gradient is needed.

@@ -7,6 +7,8 @@ from loopback_hub import LoopbackHub
 
 import kernelgen
 
+pytestmark = pytest.mark.thorough
+
 
 def cases(*, by_default=None):
     for fault in FAULTS:
@@ -59,6 +61,7 @@ def test_dropout_that_is_left_out_fails_train(tmp_path):
 @pytest.mark.parametrize("warns, status", [("True", "failed"), ("not fall_back('half')", "passed")])
 def test_only_its_own_warning_excuses_a_fall_back(rmsnorm_project, tmp_path, warns, status):
     condition = f"if (x.dtype == torch.float16 and {warns}) or not (use_kernel("
-    project = edited(rmsnorm_project, tmp_path, [(OP, "if not (use_kernel(", condition)])
+    edits = [(OP, "runtime import", "@ fall_back,"), (OP, "if not (use_kernel(", condition)]
+    project = edited(rmsnorm_project, tmp_path, edits)
     _, launches = kernelgen.check(project, only=["widths", "launches"]).checks  # 102,400 warns
     assert launches.status == status, launches.detail

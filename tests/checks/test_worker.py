@@ -32,9 +32,9 @@ def test_hangs_fail_at_the_time_limit_and_are_not_waited_for_again_and_again(
 ):
     project = edited(rmsnorm_project, tmp_path, [at_top("import time\ntime.sleep(1000)")])
     report = kernelgen.check(project, only=["standalone", "rules", "card", "logits"], timeout=1)
-    assert [c.status for c in report.checks] == ["failed", "failed", "failed", "skipped"]
-    assert "time limit of 1 s" in report.checks[0].detail
-    assert report.checks[0].detail.endswith("--timeout 1 --only standalone")
+    assert [c.status for c in report.checks] == ["skipped", "failed", "failed", "failed"]
+    assert "time limit of 1 s" in report.checks[1].detail
+    assert report.checks[1].detail.endswith("--timeout 1 --only rules")
 
 
 def test_one_fault_in_shared_set_up_is_reported_once(rmsnorm_project, tmp_path):

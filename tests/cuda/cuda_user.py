@@ -17,6 +17,8 @@ for target in targets:
         package = kernels.get_local_kernel(Path(target))
     else:
         package = kernels.get_kernel(target, version=1, trust_remote_code=True)
-    backend, norm = (sys.modules[f"{package.__name__}.{name}"] for name in ("backend", "norm"))
+    backend, norm = (
+        sys.modules[f"{package.__name__}.{name}"] for name in ("_support.backend", "rms_norm")
+    )
     seen.append(norm.kernel._any_norm.name() if backend.AVAILABLE else None)
 print(json.dumps(seen))

@@ -9,15 +9,15 @@ import kernels
 import torch
 
 import kernelgen
-from kernelgen.builder.compiler import support_files
-from kernelgen.builder.store import write_tree
+from kernelgen.builder.nvcc import support_files
 from kernelgen.builder.toolchain import find_nvcc, installed_torch
 from kernelgen.builder.variant import ops_module, read_sources, with_metadata
-from kernelgen.paths import RECIPES
-from kernelgen.project import open_project
+from kernelgen.core.files import write_tree
+from kernelgen.core.project import open_project
+from kernelgen.render.bodies import bodies
 
 EMULATOR = Path(__file__).with_name("emulator")
-OPS = ("norm", "mlp", "norm_mlp", "custom")
+OPS = ("rms_norm", "layer_norm", "mlp", "norm_mlp", "starter")
 BUILD_TOML = """
 [general]
 name = "every-op"
@@ -36,19 +36,11 @@ EMULATED_BACKEND = b"AVAILABLE = INTERPRETED = True\nobstacle = lambda x: None\n
 
 
 def write_project(root):
-    package = {"__init__.py": f"from . import {', '.join(OPS)}\n".encode()}
-    modules = [RECIPES / "runtime.py", RECIPES / "backend_cuda.py"]
-    for path in modules + sorted(path for op in OPS for path in RECIPES.glob(f"{op}/*.py")):
-        if (
-            path.stem not in ("recipe", "match")
-            and not path.with_stem(f"{path.stem}_cuda").exists()
-        ):
-            package[str(path.relative_to(RECIPES)).replace("_cuda", "")] = path.read_bytes()
-    native = {
-        f"csrc/{path.name}": path.read_bytes()
-        for folder in (".", *OPS)
-        for path in sorted((RECIPES / folder).glob("cuda/*"))
-    }
+    layers = f"from . import {', '.join(OPS)}\n"
+    shipped = {path: text.encode() for path, text in bodies(layers, {}, "cuda").items()}
+    package = {path: content for path, content in shipped.items() if path.endswith(".py")}
+    package["__init__.py"] = layers.encode()
+    native = {f"csrc/{Path(path).name}": shipped[path] for path in shipped if "/cuda/" in path}
     manifests = {
         "build.toml": BUILD_TOML.format(sources=json.dumps(list(native))).encode(),
         "kernelgen.toml": b'format = 1\nmodel = "qwen3"\nbackend = "cuda"\nkernel = []\n',
@@ -82,7 +74,7 @@ def build_emulated(root):
     subprocess.run(command, cwd=root, check=True)
     files = {
         **read_sources(project),
-        "backend.py": EMULATED_BACKEND,
+        "_support/backend.py": EMULATED_BACKEND,
         "emulated.so": (root / "emulated.so").read_bytes(),
         "_ops.py": ops_module(namespace, "emulated.so"),
     }

@@ -1,12 +1,14 @@
 import pytest
 import torch
 from accuracy import assert_matches, linear, random
-from kernelgen.recipes.mlp import reference
-from kernelgen.recipes.norm.reference import norm
+
+from kernelgen.templates.package.mlp import reference
+from kernelgen.templates.package.rms_norm.reference import rms_norm
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
-pytestmark = pytest.mark.xdist_group("cuda-bodies")  # one worker, so that it compiles once
+# One worker, so that it compiles once.
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("cuda-bodies")]
 
 
 def compare_activation(bodies, kind, x, up=None, gated=False):
@@ -86,7 +88,7 @@ def test_norm_and_projection_in_one_launch(bodies, offset, width, dtype, scale_d
     assert_matches(
         lambda x, s, w: fused(x, s, 1e-6, linear(w), "silu", gated=True, offset=offset),
         lambda x, s, w: reference.project(
-            norm(x, s, None, 1e-6, offset=offset), w, None, "silu", True
+            rms_norm(x, s, 1e-6, offset=offset), w, None, "silu", True
         ),
         100 * random(1, width, dtype=dtype),
         random(width, dtype=scale_dtype),
@@ -108,7 +110,7 @@ def test_launches_that_overlap_give_what_waiting_for_each_gives(bodies, tokens):
             wait()
             y = bodies.mlp.project(y, down)
             wait()
-            y = bodies.norm.norm(y, scale, None, 1e-6)
+            y = bodies.rms_norm.rms_norm(y, scale, 1e-6)
             wait()
         return y
 

@@ -6,12 +6,19 @@ from accuracy import DEVICE, assert_matches, random
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
-pytestmark = pytest.mark.xdist_group("cuda-bodies")  # one worker, so that it compiles once
+# One worker, so that it compiles once.
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("cuda-bodies")]
 
 
-def compare(bodies, x, weight, bias=None, eps=1e-6, **variant):
-    pair = (bodies.norm.norm, bodies.norm.reference.norm)
-    assert_matches(*(partial(f, eps=eps, **variant) for f in pair), x, weight, bias)
+def compare(bodies, x, weight, bias=None, eps=1e-6, centered=False, **variant):
+    """Through the op that a project would ship for this variant."""
+    if centered or bias is not None:
+        op, tensors, variant = "layer_norm", (x, weight, bias), variant | {"centered": centered}
+    else:
+        op, tensors = "rms_norm", (x, weight)
+    folder = getattr(bodies, op)
+    pair = (getattr(module, op) for module in (folder, folder.reference))
+    assert_matches(*(partial(f, eps=eps, **variant) for f in pair), *tensors)
 
 
 # Each way of laying a row over threads, and the widths on either side of a change of way.
@@ -33,7 +40,7 @@ def test_a_width_of_one(bodies):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [47, 768])
+@pytest.mark.parametrize("width", [47, 96, 768])
 @pytest.mark.parametrize(
     ("weighted", "biased", "variant"),
     [(0, 0, {}), (1, 0, {"offset": 1.0}), (0, 1, {"centered": True}), (1, 1, {"centered": True})],
@@ -49,15 +56,16 @@ def test_variants(bodies, weighted, biased, variant, width, dtype):
 @pytest.mark.parametrize(("dtype", "other"), [*zip(DTYPES, DTYPES[1:] + DTYPES[:1], strict=True)])
 def test_parameters_of_another_dtype(bodies, dtype, other, width, cast_first):
     x, weight = random(9, width, dtype=dtype), random(width, dtype=other)
+    compare(bodies, x, weight, cast_first=cast_first)
     compare(bodies, x, weight, random(width, seed=1, dtype=other), cast_first=cast_first)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_the_cast_comes_before_the_weight_when_asked(bodies, dtype):
     x, weight = random(4, 256, dtype=dtype), random(256, dtype=dtype)
-    unit = bodies.norm.norm(x, None, None, 1e-6)
-    assert torch.equal(bodies.norm.norm(x, weight, None, 1e-6, cast_first=True), unit * weight)
-    assert not torch.equal(bodies.norm.norm(x, weight, None, 1e-6), unit * weight)
+    unit = bodies.rms_norm.rms_norm(x, None, 1e-6)
+    assert torch.equal(bodies.rms_norm.rms_norm(x, weight, 1e-6, cast_first=True), unit * weight)
+    assert not torch.equal(bodies.rms_norm.rms_norm(x, weight, 1e-6), unit * weight)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,15 +90,15 @@ def test_an_eps_of_zero_leaves_the_weight_gradient_finite(bodies):
 )
 def test_the_op_refuses_what_it_would_misread(bodies, x, weight, message):
     with pytest.raises(RuntimeError, match=message):
-        bodies.norm.kernel.forward(x(), weight(), None, 1e-6, False, 0.0, False)
+        bodies.rms_norm.kernel.forward(x(), weight(), 1e-6, 0.0, False)
 
 
 def test_compiles_whole_for_two_lengths(bodies):
-    norm, reference = bodies.norm.norm, bodies.norm.reference.norm
+    norm, reference = bodies.rms_norm.rms_norm, bodies.rms_norm.reference.rms_norm
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
-    compiled = torch.compile(lambda x, w: norm(x, w, None, 1e-6), fullgraph=True, backend=backend)
+    compiled = torch.compile(lambda x, w: norm(x, w, 1e-6), fullgraph=True, backend=backend)
     for rows in (3, 5):
-        plain = partial(reference, bias=None, eps=1e-6)
+        plain = partial(reference, eps=1e-6)
         assert_matches(compiled, plain, random(rows, 32), random(32))
 
 
@@ -105,7 +113,7 @@ def test_more_rows_than_the_gpu_holds_at_once(bodies, shape):
 def test_offsets_past_two_to_the_31(bodies):
     def run(x):
         x = x.detach().requires_grad_()
-        y = bodies.norm.norm(x, random(256, dtype=x.dtype), None, 1e-6)
+        y = bodies.rms_norm.rms_norm(x, random(256, dtype=x.dtype), 1e-6)
         return y[-16:], torch.autograd.grad(y, x, x.detach().flip(1))[0][-16:]
 
     x = torch.randn(2**23 + 16, 256, dtype=torch.bfloat16, device="cuda")
@@ -115,4 +123,4 @@ def test_offsets_past_two_to_the_31(bodies):
 @pytest.mark.gpu
 def test_a_weight_left_on_the_cpu_is_an_error(bodies):
     with pytest.raises(RuntimeError, match="one CUDA device"):
-        bodies.norm.norm(random(2, 8), torch.ones(8), None, 1e-6)
+        bodies.rms_norm.rms_norm(random(2, 8), torch.ones(8), 1e-6)

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import kernelgen
 from kernelgen.builder.archs import parse_archs
-from kernelgen.builder.compiler import OBJECTS
+from kernelgen.builder.nvcc import OBJECTS
 from kernelgen.builder.portability import portability_problem
 from kernelgen.builder.toolchain import find_toolchain, run
 
@@ -25,7 +25,8 @@ GPU = torch.cuda.is_available()
 ARCH = "{}.{}".format(*torch.cuda.get_device_capability()) if GPU else "9.0"
 DEFAULT_ARCHS = '["8.0", "8.9", "9.0", "10.0+PTX"]'
 
-pytestmark = pytest.mark.xdist_group("cuda-projects")  # one worker, so that it compiles once
+# One worker, so that it compiles once.
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("cuda-projects")]
 
 
 def replace(path, old, new):
@@ -97,7 +98,7 @@ def test_two_versions_register_side_by_side(norm, tmp_path, load_as_cuda_torch):
     replace(other / "build.toml", "version = 1", "version = 2")
     first, second = load_as_cuda_torch(norm, kernelgen.build(other).root)
     assert first != second
-    assert first.endswith("::cuda_norm_forward") and second.endswith("::cuda_norm_forward")
+    assert first.endswith("::cuda_rms_norm_forward") and second.endswith("::cuda_rms_norm_forward")
 
 
 def test_another_cuda_version_gets_the_variant_without_a_binary(norm, load_as_cuda_torch):
@@ -106,7 +107,7 @@ def test_another_cuda_version_gets_the_variant_without_a_binary(norm, load_as_cu
 
 def test_without_a_binary_a_cuda_tensor_gets_one_warning(norm, recwarn):
     package = kernels.get_local_kernel(norm, backend="cpu")
-    runtime = sys.modules[f"{package.__name__}.runtime"]
+    runtime = sys.modules[f"{package.__name__}._support.runtime"]
     with FakeTensorMode():
         x = torch.empty(2, 8, device="cuda")
     assert not runtime.use_kernel(x) and not runtime.use_kernel(x)
@@ -123,7 +124,7 @@ def test_a_push_checks_what_a_cpu_can_and_the_binary_loads_from_the_hub(
         card = hub.files("owner/rmsnorm", "main")["README.md"].decode()
         (op,) = load_as_cuda_torch("owner/rmsnorm")
     built = kernels.Metadata.read_from_file(binary_variant(root) / "metadata.json")
-    assert op == f"{built.id}::cuda_norm_forward"
+    assert op == f"{built.id}::cuda_rms_norm_forward"
     assert "kernel-ran" in card
     assert "kernel-ran" not in re.search(r"- Passed: .*", card)[0]
 
@@ -145,18 +146,21 @@ def test_a_gpu_that_the_binary_lacks_gets_an_error_that_names_both(norm, tmp_pat
     with pytest.raises(RuntimeError, match=f"{ARCH}.*{other}"):
         kernels.get_local_kernel(root)
     package = kernels.get_local_kernel(root, check_arch=False)
-    run_norm, x = sys.modules[f"{package.__name__}.norm"].norm, torch.ones(2, 8, device="cuda")
+    run_norm, x = (
+        sys.modules[f"{package.__name__}.rms_norm"].rms_norm,
+        torch.ones(2, 8, device="cuda"),
+    )
     with pytest.raises(RuntimeError, match=".*".join(parse_archs(a)[0].sm for a in (ARCH, other))):
-        run_norm(x, None, None, 1e-6)
+        run_norm(x, None, 1e-6)
     assert (x + x).sum().item() == 32  # and CUDA still works
 
 
 @pytest.mark.gpu
 def test_two_versions_each_run_their_own_code(norm, tmp_path):
     other = shutil.copytree(norm, tmp_path / "other")
-    replace(other / "csrc/norm_forward.cu", "rstd = rsqrtf", "rstd = 2 * rsqrtf")
+    replace(other / "csrc/rms_norm_forward.cu", "rstd = rsqrtf", "rstd = 2 * rsqrtf")
     x, found = torch.ones(2, 8, device="cuda"), []
     for root in (norm, kernelgen.build(other).root, norm):
-        module = sys.modules[f"{kernels.get_local_kernel(root).__name__}.norm"]
-        found.append(module.norm(x, None, None, 0.0).mean().item())
+        module = sys.modules[f"{kernels.get_local_kernel(root).__name__}.rms_norm"]
+        found.append(module.rms_norm(x, None, 0.0).mean().item())
     assert found == pytest.approx([1, 2, 1])

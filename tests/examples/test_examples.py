@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgen.builder.store import read_tree
+from kernelgen.core.files import read_tree
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -28,6 +28,7 @@ def test_the_examples_are_what_the_commands_write(fixture, request):
     assert not stale, "run scripts/refresh_examples.sh"
 
 
+@pytest.mark.thorough
 def test_the_script_answers_with_real_weights(tmp_path):
     kernel = shutil.copytree(EXAMPLES / "rmsnorm-mlp", tmp_path / "kernel")
     result = subprocess.run(

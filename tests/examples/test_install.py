@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.thorough
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,8 +26,12 @@ def test_an_installed_copy_writes_and_builds_outside_the_checkout(source, tmp_pa
         command = [sys.executable, *arguments]
         return subprocess.check_output(command, cwd=work, env=environment, text=True)
 
-    assert python("-c", "import kernelgen.paths as p; print(p.TEMPLATES)").startswith(str(site))
+    assert python("-c", "import kernelgen.core.paths as p; print(p.RECIPES)").startswith(str(site))
     python("-m", "kernelgen", "new", "rmsnorm")
     python("-m", "kernelgen", "build")
-    for name in (".gitignore", ".github/workflows/kernel.yml", "build/torch-cuda/norm/kernel.py"):
+    for name in (
+        ".gitignore",
+        ".github/workflows/kernel.yml",
+        "build/torch-cuda/rms_norm/kernel.py",
+    ):
         assert (work / "rmsnorm" / name).is_file()

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 import kernelgen
 from kernelgen.model import resolve_model
 
+pytestmark = pytest.mark.thorough
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
 PROMPTS = ["The capital of France is", "Once"]

@@ -12,12 +12,17 @@ import kernelgen
 @pytest.mark.parametrize(
     ("fixture", "layer", "generating", "training"),
     [
-        ("rmsnorm_project", "CustomRMSNorm", {"norm_forward"}, {"norm_forward", "norm_backward"}),
+        (
+            "rmsnorm_project",
+            "CustomRMSNorm",
+            {"rms_norm_forward"},
+            {"rms_norm_forward", "rms_norm_backward"},
+        ),
         (
             "fusion_project",
             "RMSNormMLP",
-            {"norm_forward", "activation_forward", "project_row"},
-            {"norm_backward", "activation_forward", "activation_backward"},
+            {"rms_norm_forward", "activation_forward", "project_row"},
+            {"rms_norm_backward", "activation_forward", "activation_backward"},
         ),
     ],
 )

@@ -13,8 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import dynamic_module_utils
 
-from kernelgen.errors import Refused, UsageError
-from kernelgen.model import build_skeleton, build_twin, dump_config, project_model, resolve_model
+from kernelgen.core.errors import Refused, UsageError
+from kernelgen.model import (
+    build_skeleton,
+    build_twin,
+    config_limits,
+    dump_config,
+    project_model,
+    resolve_model,
+)
 
 LLAMA = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9}
 CUSTOM = {
@@ -45,6 +52,8 @@ class ConfigServer(BaseHTTPRequestHandler):
             "org/down": (503, ""),
         }.get(repo, (404, "RepoNotFound"))
         config = {"org/model": LLAMA, "ownerless": LLAMA, "org/custom": CUSTOM}.get(repo)
+        if self.server.refusal:
+            config, (status, code) = None, self.server.refusal
         self.body = json.dumps(config).encode()
         self.send_response(200 if config else status)
         self.send_header("X-Error-Code", "" if config else code)
@@ -77,7 +86,7 @@ def cut_network(monkeypatch):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), ConfigServer)
-    server.asked = []
+    server.asked, server.refusal = [], None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     point_at(monkeypatch, server.server_port)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -185,14 +194,16 @@ def test_a_dumped_config_reads_back_without_the_network(typed, tmp_path, hub):
     stored.write_text(dump_config(source))
     assert "transformers_version" not in stored.read_text()
     hub.asked.clear()
-    again = project_model(SimpleNamespace(model="a/b", model_config=stored))
+    again = project_model(SimpleNamespace(generated=True, model="a/b", model_config=stored))
     assert (again.name, again.checkpoint, hub.asked) == ("a/b", None, [])
     assert (again.config, again.model_class) == (source.config, source.model_class)
     assert dump_config(again) == dump_config(resolve_model(stored)) == stored.read_text()
 
 
 def test_an_override_comes_before_the_project_and_the_default_after(tmp_path):
-    project = SimpleNamespace(model="a/b", model_config=tmp_path / "model-config.json")
+    project = SimpleNamespace(
+        generated=True, model="a/b", model_config=tmp_path / "model-config.json"
+    )
     assert project_model(project, "gpt2").name == "gpt2"
     assert project_model(None).name == "Qwen/Qwen3-0.6B"
     with pytest.raises(UsageError, match=r"model-config\.json is missing"):
@@ -273,6 +284,21 @@ def test_a_missing_network_is_not_retried_and_the_cache_stands_in(monkeypatch, c
     assert "Retrying" not in caplog.text
 
 
+@pytest.mark.parametrize("status, code", [(401, "GatedRepo"), (404, "RepoNotFound")])
+def test_a_cached_config_serves_whenever_transformers_would_take_it(hub, status, code):
+    resolve_model("org/model")
+    hub.refusal = status, code
+    assert transformers.AutoConfig.from_pretrained("org/model").hidden_size == 576
+    assert resolve_model("org/model").config.hidden_size == 576
+
+
+def test_a_huge_config_is_not_downloaded(monkeypatch, tmp_path):
+    monkeypatch.setattr(config_limits, "MAX_BYTES", 10)
+    with pytest.raises(UsageError, match="a config may have"):
+        resolve_model("org/model")
+    assert not list(tmp_path.glob("cache/**/config.json"))
+
+
 def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -291,7 +317,10 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     stored = tmp_path / "model-config.json"
     stored.write_text(dump_config(source))
     with pytest.raises(UsageError, match="Name that folder"):
-        project_model(SimpleNamespace(model="custom", model_config=stored), trust_remote_code=True)
+        project_model(
+            SimpleNamespace(generated=True, model="custom", model_config=stored),
+            trust_remote_code=True,
+        )
 
 
 def test_a_type_that_no_auto_class_loads():

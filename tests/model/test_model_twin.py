@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from kernelgen.errors import Refused
+from kernelgen.core.errors import Refused
 from kernelgen.model import build_skeleton, build_twin, main_output, resolve_model, watch
 from kernelgen.model import twin as twin_module
 
@@ -134,6 +134,15 @@ def test_a_kind_of_attention_that_comes_late_shows(model_from):
     assert build_twin(source).config.layer_types == ["full_attention", "sliding_attention"]
 
 
+def test_cross_attention_is_as_wide_as_the_tower_that_it_reads(model_from):
+    encoder = {"model_type": "vit", "hidden_size": 768}
+    decoder = {"model_type": "trocr", "d_model": 1024, "cross_attention_hidden_size": 768}
+    config = build_twin(
+        model_from("vision-encoder-decoder", encoder=encoder, decoder=decoder)
+    ).config
+    assert config.decoder.cross_attention_hidden_size == config.encoder.hidden_size < 768
+
+
 def test_a_table_of_rotary_factors_keeps_the_true_head_size(model_from):
     rope = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
     source = model_from("phi3", max_position_embeddings=131072, rope_scaling=rope)
@@ -201,7 +210,7 @@ def test_a_width_that_the_config_cannot_give_is_refused():
 def test_a_large_twin_is_refused_before_it_is_allocated(default, monkeypatch):
     monkeypatch.setattr(twin_module, "MOST_NUMBERS", 1000)
     monkeypatch.setattr(twin_module, "STRATEGIES", twin_module.STRATEGIES[:1])
-    monkeypatch.setattr(twin_module, "_bring_to_life", lambda *_: pytest.fail("allocated"))
+    monkeypatch.setattr(twin_module, "_instantiate", lambda *_: pytest.fail("allocated"))
     with pytest.raises(Refused, match="would still hold"):
         build_twin(default)
 
@@ -209,8 +218,8 @@ def test_a_large_twin_is_refused_before_it_is_allocated(default, monkeypatch):
 def test_a_model_that_cannot_be_built_or_fed_is_refused_with_the_reason(model_from):
     with pytest.raises(Refused, match=r"can't build LlamaForCausalLM.*no-such-activation"):
         build_twin(model_from("llama", hidden_act="no-such-activation"))
-    with pytest.raises(Refused, match="neither text nor images"):
-        build_twin(resolve_model("wav2vec2"))
+    with pytest.raises(Refused, match=r"small PatchTSTModel that runs.*past_values"):
+        build_twin(resolve_model("patchtst"))
 
 
 def test_watching_tells_which_module_feeds_which():

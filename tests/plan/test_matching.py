@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from kernelgen.recipes.mlp.match import match_mlps
-from kernelgen.recipes.norm.match import match_norm
 from torch import nn
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
@@ -15,6 +13,8 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 from kernelgen.model import resolve_model
 from kernelgen.plan.facts import Facts
 from kernelgen.plan.probing import NoMatch
+from kernelgen.recipes.mlp.match import match_mlps
+from kernelgen.recipes.norm.match import match_norm
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,14 @@ def facts_of(layout):
     for (parent, name), is_norm in layout.items():
         setattr(model[parent], name, nn.RMSNorm(2) if is_norm else nn.Linear(2, 2))
     norms = [".".join(path) for path, is_norm in layout.items() if is_norm]
+    return facts_with(model, norms)
+
+
+def facts_with(model, norms):
     return SimpleNamespace(
-        skeleton=SimpleNamespace(model=model), paths_by_class={nn.RMSNorm: norms}
+        skeleton=SimpleNamespace(model=model),
+        modules=dict(model.named_modules()),
+        paths_by_class={nn.RMSNorm: norms},
     )
 
 
@@ -44,7 +50,4 @@ def test_the_broadest_rule_that_is_right_wins():
 
 def test_there_is_no_rule_for_a_norm_known_only_by_its_index():
     model = nn.ModuleDict({"head": nn.Sequential(nn.Linear(2, 2), nn.RMSNorm(2))})
-    facts = SimpleNamespace(
-        skeleton=SimpleNamespace(model=model), paths_by_class={nn.RMSNorm: ["head.1"]}
-    )
-    assert for_class(facts, nn.RMSNorm, RENAME) is None
+    assert for_class(facts_with(model, ["head.1"]), nn.RMSNorm, RENAME) is None

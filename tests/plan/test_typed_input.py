@@ -1,13 +1,15 @@
+import keyword
+
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kernelgen import UsageError
-from kernelgen.plan.catalog import find_recipe
+from kernelgen.core.project import PACKAGE_NAME
 from kernelgen.plan.names import class_name, module_name, package_name
 from kernelgen.plan.selectors import parse_selector
 from kernelgen.plan.transforms import parse_merges, parse_renames
-from kernelgen.project import PACKAGE_NAME
+from kernelgen.recipes.catalog import find_recipe
 
 words = st.from_regex(r"[a-z][a-z_]{2,7}x", fullmatch=True)
 gaps = st.sampled_from(["", " ", "  ", "\t"])
@@ -28,13 +30,15 @@ def test_every_spelling_names_the_same_kernel(typed):
 
 
 @given(st.text(max_size=12))
+@example("False")
+@example("class")
 def test_a_name_is_refused_or_safe_everywhere(typed):
     try:
-        name = package_name(typed)
+        package, module, cls = package_name(typed), module_name(typed), class_name(typed)
     except UsageError:
         return
-    assert PACKAGE_NAME.fullmatch(name)
-    assert module_name(typed).isidentifier() and class_name(typed).isidentifier()
+    assert PACKAGE_NAME.fullmatch(package)
+    assert all(name.isidentifier() and not keyword.iskeyword(name) for name in (module, cls))
 
 
 @given(st.lists(words, min_size=2, max_size=4), st.integers(0, 99), gaps, st.data())

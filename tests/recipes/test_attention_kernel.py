@@ -1,8 +1,9 @@
 import pytest
 import torch
 from accuracy import DEVICE, DTYPES, assert_matches, random
-from kernelgen.recipes.attention import reference, split_heads
 from torch import nn
+
+from kernelgen.templates.package.attention import reference, split_heads
 
 HEADS = [6, 2, 2]
 
@@ -13,7 +14,7 @@ def rms_norm(weight):
     return layer
 
 
-def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, offset=0.0):
+def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, **variant):
     cos, sin = (random(angle_batch, tokens, rotary, dtype=dtype, seed=i) for i in range(2))
     weights = [w and nn.Parameter(random(w, dtype=dtype, seed=i)) for i, w in enumerate(widths)]
     norms = [w if w is None else rms_norm(w) for w in weights]
@@ -22,11 +23,11 @@ def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, off
         for layer, weight in zip(norms, weights, strict=True):
             if layer is not None:
                 layer.weight = weight
-        return split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, offset=offset)
+        return split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, **variant)
 
     def plain(qkv, *weights):
-        parts = reference.split_heads(qkv, cos, sin, *weights, HEADS, 1e-6, offset)
-        return tuple(part.transpose(1, 2) for part in parts)
+        parts = reference.split_heads(qkv, cos, sin, *weights, HEADS, 1e-6, **variant)
+        return *(part.transpose(1, 2) for part in parts[:3]), *(g.flatten(2) for g in parts[3:])
 
     return kernel, plain, random(2, tokens, sum(HEADS) * size, dtype=dtype), *weights
 
@@ -40,6 +41,10 @@ def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, off
         {"size": 32, "rotary": 32, "widths": (32, 32)},
         {"size": 24, "rotary": 24, "widths": (24, 24), "offset": 1.0, "tokens": 1},
         {"size": 16, "rotary": 16, "widths": (96, 32)},
+        {"size": 16, "rotary": 8, "widths": (None, None), "angles": "pairs", "tokens": 2},
+        {"size": 24, "rotary": 12, "widths": (24, 24), "pairs": "adjacent", "tokens": 2},
+        {"size": 16, "rotary": 12, "widths": (16, 16), "pairs": "unzipped", "tokens": 2},
+        {"size": 16, "rotary": 4, "widths": (16, 16), "gated": True, "tokens": 2},
     ],
 )
 @pytest.mark.parametrize("grad", [False, True])
@@ -53,23 +58,27 @@ def test_inference_gives_k_and_v_as_a_cache_holds_them():
     assert k.is_contiguous() and v.is_contiguous()
 
 
-@pytest.mark.parametrize("widths", [(16, 16), (96, 32)])
-def test_hooked_norms_are_called(widths):
+@pytest.mark.parametrize(
+    ("widths", "gated"), [((16, 16), False), ((96, 32), False), ((16, 16), True)]
+)
+def test_hooked_norms_are_called(widths, gated):
     qkv, cos, sin = random(1, 3, 160), random(1, 3, 16), random(1, 3, 16, seed=1)
     norms = [rms_norm(nn.Parameter(random(width))) for width in widths]
-    q, k, v = split_heads(qkv, cos, sin, HEADS, *norms, 1e-6)
+    q, *rest = split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, gated=gated)
     norms[0].register_forward_hook(lambda module, args, output: 2 * output)
-    torch.testing.assert_close(split_heads(qkv, cos, sin, HEADS, *norms, 1e-6), (2 * q, k, v))
+    found = split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, gated=gated)
+    torch.testing.assert_close(found, (2 * q, *rest))
 
 
-@pytest.mark.parametrize("widths", [(None, None), (16, 16)])
+@pytest.mark.parametrize(("widths", "gated"), [((None, None), False), ((16, 16), True)])
 @pytest.mark.parametrize("grad", [False, True])
-def test_compiles_whole(widths, grad):
-    _, plain, qkv, *weights = pair(16, 16, widths)
+@pytest.mark.thorough
+def test_compiles_whole(widths, gated, grad):
+    _, plain, qkv, *weights = pair(16, 16, widths, gated=gated)
     cos, sin = (random(2, 5, 16, seed=i) for i in range(2))
     norms = [w if w is None else rms_norm(w) for w in weights]
     compiled = torch.compile(
-        lambda qkv: split_heads(qkv, cos, sin, HEADS, *norms, 1e-6),
+        lambda qkv: split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, gated=gated),
         fullgraph=True,
         backend="inductor" if DEVICE == "cuda" else "aot_eager",
     )

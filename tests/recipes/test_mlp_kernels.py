@@ -1,9 +1,10 @@
 import pytest
 import torch
 from accuracy import DEVICE, DTYPES, assert_matches, linear, random
-from kernelgen.recipes.mlp import activate, project, reference, tuning
-from kernelgen.recipes.norm.reference import norm
-from kernelgen.recipes.norm_mlp import norm_project
+
+from kernelgen.templates.package.mlp import activate, project, reference, tuning
+from kernelgen.templates.package.norm_mlp import norm_project
+from kernelgen.templates.package.rms_norm.reference import rms_norm
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -86,7 +87,7 @@ def test_norm_and_projection(rows, grad, dtype):
     assert_matches(
         lambda x, s: norm_project(x, s, 1e-6, linear(weight), "silu", gated=True, offset=1.0),
         lambda x, s: reference.project(
-            norm(x, s, None, 1e-6, offset=1.0), weight.to(x.dtype), None, "silu", True
+            rms_norm(x, s, 1e-6, offset=1.0), weight.to(x.dtype), None, "silu", True
         ),
         100 * random(rows, 300, dtype=dtype),
         random(300, dtype=dtype),
@@ -116,11 +117,12 @@ def test_a_layer_that_does_more_than_its_weight_is_called(double):
 
 
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.thorough
 def test_compiles_whole_for_one_token_and_for_more(grad):
     up, down, scale = linear(random(32, 16) / 4), linear(random(16, 16) / 4), random(16)
 
     def plain(x):
-        hidden = norm(x, scale, None, 1e-6)
+        hidden = rms_norm(x, scale, 1e-6)
         hidden = reference.project(hidden, up.weight.to(x.dtype), None, "silu", True)
         return reference.project(hidden, down.weight.to(x.dtype))
 

@@ -3,12 +3,14 @@ from functools import partial
 import pytest
 import torch
 from accuracy import DEVICE, DTYPES, assert_matches, random
-from kernelgen.recipes.norm import norm, reference
 
-from kernelgen.recipes import runtime
+from kernelgen.templates.package._support import runtime
+from kernelgen.templates.package.layer_norm import layer_norm
+from kernelgen.templates.package.layer_norm import reference as layer_reference
+from kernelgen.templates.package.rms_norm import reference, rms_norm
 
-llama = partial(norm, bias=None, eps=1e-6, cast_first=True)
-llama_reference = partial(reference.norm, bias=None, eps=1e-6, cast_first=True)
+llama = partial(rms_norm, eps=1e-6, cast_first=True)
+llama_reference = partial(reference.rms_norm, eps=1e-6, cast_first=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -23,15 +25,33 @@ def test_a_width_of_one():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("parameters", "variant"),
-    [(0, {}), (1, {"offset": 1.0}), (1, {"centered": True}), (2, {"centered": True})],
-)
-def test_variants(parameters, variant, dtype):
+@pytest.mark.parametrize(("weighted", "offset"), [(False, 0.0), (True, 1.0)])
+def test_rms_norm_variants(weighted, offset, dtype):
+    kernel, plain = (partial(f, eps=1e-5, offset=offset) for f in (rms_norm, reference.rms_norm))
+    weight = random(48, dtype=dtype) if weighted else None
+    assert_matches(kernel, plain, random(70, 48, dtype=dtype) + 1, weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("parameters", "variant"), [(1, {}), (2, {}), (2, {"centered": False})])
+def test_layer_norm_variants(parameters, variant, dtype):
     weight, bias = (random(48, dtype=dtype, seed=i) if i < parameters else None for i in range(2))
-    x = random(70, 48, dtype=dtype) + 1
-    kernel, plain = (partial(f, eps=1e-5, **variant) for f in (norm, reference.norm))
-    assert_matches(kernel, plain, x, weight, bias)
+    pair = (partial(f, eps=1e-5, **variant) for f in (layer_norm, layer_reference.layer_norm))
+    assert_matches(*pair, random(70, 48, dtype=dtype) + 1, weight, bias)
+
+
+@pytest.mark.parametrize("cast_first", [False, True])
+def test_the_planners_reference_is_rms_norm_when_not_centered(cast_first):
+    x, weight = random(5, 48, dtype=torch.float16) + 1, random(48)
+    general = layer_reference.layer_norm(x, weight, None, 1e-6, False, 1.0, cast_first)
+    assert torch.equal(general, reference.rms_norm(x, weight, 1e-6, 1.0, cast_first))
+
+
+def test_an_rmsnorm_project_holds_nothing_of_layernorm(rmsnorm_project):
+    (op,) = rmsnorm_project.glob("torch-ext/*/*norm")
+    code = "".join(path.read_text() for path in op.glob("*.py")).lower()
+    assert "def rms_norm_backward" in code
+    assert "bias" not in code and "center" not in code
 
 
 @pytest.mark.parametrize(
@@ -60,8 +80,8 @@ def test_an_expanded_gradient_and_a_residual_are_left_alone():
 
 def test_a_small_weight_is_added_to_one_in_float32():
     x, weight = random(4, 64), torch.full((64,), 1e-3, dtype=torch.bfloat16, device=DEVICE)
-    unit = norm(x, None, None, 1e-6)
-    torch.testing.assert_close(norm(x, weight, None, 1e-6, offset=1.0), unit * (1 + weight.float()))
+    unit = rms_norm(x, None, 1e-6)
+    torch.testing.assert_close(rms_norm(x, weight, 1e-6, offset=1.0), unit * (1 + weight.float()))
 
 
 def test_a_float32_weight_promotes_as_under_autocast():
@@ -76,6 +96,7 @@ def test_a_row_too_wide_for_the_kernel_is_right_and_warns_once(monkeypatch, recw
     assert ["widths from 1 to 32768" in str(w.message) for w in recwarn] == [True]
 
 
+@pytest.mark.thorough
 def test_compiles_whole_for_two_lengths():
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     compiled = torch.compile(lambda x, w: llama(x, w), fullgraph=True, backend=backend)

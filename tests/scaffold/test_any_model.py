@@ -3,13 +3,15 @@
 import functools
 
 import pytest
-from kernelgen.recipes.layout import require_stock_arguments
 from torch import nn
 from transformers import CohereConfig, ViTConfig
 
 import kernelgen
+from kernelgen.core.project import open_project
 from kernelgen.model import build_twin, resolve_model
-from kernelgen.project import open_project
+from kernelgen.templates.package._support.layout import require_stock_arguments
+
+pytestmark = pytest.mark.thorough
 
 FAST = ["weights", "kernel-ran", "logits", "decode", "train", "reload", "save"]
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -91,9 +93,10 @@ def test_attention_refuses_a_transformers_with_other_keywords():
         require_stock_arguments(Layout())
 
 
-def test_a_chain_of_three_is_composed_and_says_so(cli, tmp_path):
+def test_a_chain_of_three_gets_derived_kernels(cli, tmp_path):
     chain = ["pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"]
-    assert "no faster" in cli("fuse", *chain, "--model", "gemma2", "--out", ".").stderr
+    assert "Left in PyTorch" in cli("fuse", *chain, "--model", "gemma2", "--out", ".").stderr
+    assert open_project(tmp_path).kernels[0].recipe == "derived-chain"
     report = kernelgen.check(tmp_path, only=["logits", "train", "save"])
     assert [result.status for result in report.checks] == ["passed"] * 3
 

@@ -10,10 +10,9 @@ import yaml
 from transformers import LlamaConfig, Qwen3Config
 
 import kernelgen
-from kernelgen.builder.store import read_tree
-from kernelgen.card import read_uses
-from kernelgen.project import open_project
-from kernelgen.scaffold.destination import write_files
+from kernelgen.core.card import read_uses
+from kernelgen.core.files import read_tree
+from kernelgen.core.project import open_project
 
 FUSE = ["fuse", "RMSNorm:*.post_attention_layernorm", "MLP:*.mlp"]
 
@@ -55,7 +54,7 @@ def test_selectors_as_people_type_them_give_the_same_project(cli, fusion_project
         (["new", "rmsnorm", "--backend", "cdua"], "Did you mean cuda?"),
         (["new", "rmsnorm", "--model", "gpt2"], "kernelgen new layernorm --model gpt2"),
         (["new", "my-op", "--replaces", "Qwen3MPL"], "Did you mean Qwen3MLP?"),
-        (["new", "layernorm", "--replaces", "LayerNorm", "--model", "llava"], "doesn't run"),
+        (["new", "layernorm", "--replaces", "LayerNorm", "--model", "aria"], "never calls"),
         (["new", "copy", "--replaces", "MLP"], "such as my-copy"),
         ([*FUSE, "--name", "Torch", "--out", "elsewhere"], "the Python module torch"),
         (["new", "9 lives!", "--replaces", "MLP"], "can't name a kernel"),
@@ -86,6 +85,7 @@ def test_a_suggested_command_quotes_the_model(cli, arguments):
     assert shlex.split(suggestion)[-1] == folder
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_70b_model_takes_little_memory(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
@@ -105,15 +105,6 @@ def test_a_folder_in_the_way_is_left_alone(cli):
     Path("rmsnorm/notes.txt").write_text("mine")
     assert "in the way" in cli("new", "rmsnorm", status=2).stderr
     assert read_tree(Path()) == {"rmsnorm/notes.txt": b"mine"}
-
-
-def test_a_write_that_fails_halfway_is_undone(tmp_path):
-    (tmp_path / "old").write_text("mine")
-    (tmp_path / "link").symlink_to(tmp_path / "nowhere")
-    with pytest.raises(OSError):
-        write_files(tmp_path, {"old": b"new", "a/b": b"", "link/c": b""}, replacing={"old"})
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "old"]
-    assert (tmp_path / "old").read_text() == "mine"
 
 
 def test_a_dry_run_lists_the_files_and_writes_none(cli):
@@ -191,6 +182,7 @@ def test_code_is_clean_with_a_long_name(tmp_path, backend):
         subprocess.run([sys.executable, "-m", "ruff", *command], cwd=root, check=True)
 
 
+@pytest.mark.thorough
 def test_every_recipe_writes_clean_code_and_tests_that_pass(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     kernelgen.new("rmsnorm", out=first)

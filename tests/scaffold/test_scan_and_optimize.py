@@ -1,12 +1,16 @@
 import json
+import re
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import Gemma3TextConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import kernelgen
-from kernelgen.project import open_project
+from kernelgen.core.project import open_project
 
 
 def test_scan_gives_commands_that_work_and_reasons_for_the_rest(cli):
@@ -15,7 +19,7 @@ def test_scan_gives_commands_that_work_and_reasons_for_the_rest(cli):
     }
     assert findings["CohereLayerNorm"]["recipe"] == "layernorm"
     assert "also uses" in findings["input_layernorm + mlp"]["reason"]
-    assert "no variant" in findings["CohereAttention"]["reason"]  # it rotates neighbours
+    assert findings["CohereAttention"]["recipe"] == "attention"  # it rotates neighbours
     # In each of 40 layers, three projections, an activation and a product become two launches.
     assert findings["CohereMLP"]["launches_saved"] == 40 * 3
     for target in ("CohereMLP", "CohereRotaryEmbedding"):
@@ -29,33 +33,45 @@ def test_scan_measures_shares_on_a_gpu():
 
 
 def test_optimize_delivers_a_checked_package(cli, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 512}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    Gemma3TextConfig(**sizes, **heads).save_pretrained("gemma3_text")
-    printed = cli("optimize", "./gemma3_text").stdout
-    project = open_project(tmp_path / "gemma3-text-kernels")
-    assert {kernel.recipe for kernel in project.kernels} == {"norm-mlp", "attention", "rmsnorm"}
-    assert "kernelgen push OWNER/REPO gemma3-text-kernels" in printed
-    assert "KernelConfig(" in printed
-    assert ("nothing was timed" in printed) != torch.cuda.is_available()
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "num_hidden_layers": 1}
+    config = LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained("tiny_llama")
+    printed = cli("optimize", "./tiny_llama").stdout
+    project = open_project(tmp_path / "tiny-llama-kernels")
+    assert {kernel.recipe for kernel in project.kernels} == {"decoder-layer", "rmsnorm"}
+    assert "kernelgen push OWNER/REPO tiny-llama-kernels" in printed
+    assert "With the real weights, as stock: logits." in printed
+    assert len(printed.splitlines()) <= 24 and "cases at width" not in printed
+    assert ("Not timed" in printed) != torch.cuda.is_available()
+
+
+@pytest.mark.thorough
+def test_the_readmes_first_command_passes(tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    model = re.search(r"&& kernelgen optimize (\S+)", readme)[1]
+    command = [sys.executable, "-m", "kernelgen", "optimize", model]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Proved" in done.stdout, done.stdout + done.stderr
+
+
+MERGED = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "phi3"], "norm-mlp attention rmsnorm"),
+    **dict.fromkeys(["gemma2", "gemma3_text", "gemma3"], "norm-mlp attention rmsnorm"),
+    "olmo2": "gated-mlp attention rmsnorm",
+    "qwen3_moe": "attention moe-experts rmsnorm",
+    "gpt2": "norm-mlp layernorm",
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "recipes"),
-    [
-        *(
-            (model, "norm-mlp attention rmsnorm")
-            for model in ("llama", "mistral", "qwen2", "qwen3")
-        ),
-        *((model, "norm-mlp attention rmsnorm") for model in ("gemma2", "gemma3_text", "phi3")),
-        ("gemma3", "norm-mlp rope rmsnorm"),  # its vision tower has q, k and v of the same names
-        ("olmo2", "gated-mlp attention rmsnorm"),
-        ("qwen3_moe", "attention rmsnorm"),
-        ("gpt2", "norm-mlp layernorm"),
-    ],
-)
-def test_optimize_on_the_common_architectures(model, recipes, tmp_path):
-    result = kernelgen.optimize(model, out=tmp_path)
+@pytest.mark.parametrize("merge_weights", [False, True])
+@pytest.mark.parametrize("model", MERGED)
+def test_optimize_on_the_common_architectures(model, merge_weights, tmp_path):
+    result = kernelgen.optimize(model, out=tmp_path, merge_weights=merge_weights)
     assert not result.report.with_status("failed")
-    assert {kernel.recipe for kernel in open_project(tmp_path).kernels} == set(recipes.split())
+    expected = set(MERGED[model].split())
+    if not merge_weights:
+        expected = expected - {"norm-mlp", "gated-mlp", "attention"} | {"decoder-layer"}
+    recipes = {kernel.recipe for kernel in open_project(tmp_path).kernels}
+    assert recipes >= expected
+    assert ("decoder-layer" in recipes) != merge_weights

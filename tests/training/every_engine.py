@@ -12,8 +12,9 @@ from torch import distributed
 from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
-from kernelgen import internals
-from kernelgen.errors import Refused
+from kernelgen.compat import transformers as internals
+from kernelgen.compat.distributed import use_cpu_as_accelerator
+from kernelgen.core.errors import Refused
 
 
 def whole(tensor):
@@ -49,6 +50,7 @@ def step(case, engine, folder):
     torch.save(found, folder / f"rank{rank}.pt")
 
 
+use_cpu_as_accelerator()
 root = Path(sys.argv[1])
 distributed.init_process_group("gloo")
 rank = distributed.get_rank()
@@ -65,7 +67,8 @@ config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
 adapted = peft.get_peft_model(runs["kept", "tp"].stock(), config)
 adapted.save_pretrained(root / f"adapter{rank}", save_embedding_layers=False)
 options = {"adapter": root / f"adapter{rank}", "distributed_config": DistributedConfig(tp_size=2)}
-found = {"expected": logits(adapted), "kept": logits(runs["kept", "tp"].from_pretrained(**options))}
+found = {name: logits(runs[name, "tp"].from_pretrained(**options)) for name in ("kept", "layer")}
+found["expected"] = logits(adapted)
 try:
     runs["fused", "tp"].from_pretrained(**options)
 except Refused as refusal:

@@ -7,7 +7,9 @@ from safetensors.torch import load_file, save_file
 from tiny_models import TOKENS, assert_close, logits
 
 import kernelgen
-from kernelgen.errors import Refused, UsageError
+from kernelgen.core.errors import Refused, UsageError
+
+pytestmark = pytest.mark.thorough
 
 
 def trained(model, folder, kind=peft.LoraConfig, **options):

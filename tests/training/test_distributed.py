@@ -12,18 +12,13 @@ from tiny_models import TOKENS, assert_close
 
 RUNS = [
     *[("fused", engine) for engine in ("ddp", "fsdp", "tp")],
-    *[(name, engine) for name in ("replaced", "biased") for engine in ("fsdp", "tp")],
+    *[(name, engine) for name in ("layer", "replaced", "biased") for engine in ("fsdp", "tp")],
     *[(name, "tp") for name in ("kept", "chain")],
 ]
 each_run = pytest.mark.parametrize(("name", "engine"), RUNS)
 
-pytestmark = [
-    pytest.mark.xdist_group("ranks"),  # one worker, so that the ranks run once
-    pytest.mark.skipif(
-        torch.accelerator.current_accelerator() is not None,
-        reason="Transformers shards over the accelerator that torch was built for",
-    ),
-]
+# One worker, so that the ranks run once.
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +29,10 @@ def results(cases, tmp_path_factory):
         port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     done = subprocess.run(
         [*torchrun, *loopback, Path(__file__).with_name("every_engine.py"), root],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
+        env=os.environ | on_cpu | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
         capture_output=True,
         text=True,
         timeout=900,
@@ -82,6 +78,10 @@ def test_tensor_parallel_ranks_generate_the_stock_tokens(cases, results, name):
         assert torch.equal(found["generated"], expected)
 
 
+def test_a_whole_layer_is_sharded_by_the_stock_plan(cases, results):
+    assert ranks(results, "layer", "tp")[0]["plan"] == cases("layer").stock().tp_plan
+
+
 def test_gate_and_up_stay_paired_so_nothing_is_gathered_between_the_projections(results):
     plan = ranks(results, "fused", "tp")[0]["plan"]
     assert plan["model.layers.*.post_attention_layernorm.gate_up_proj"] == "packed_colwise"
@@ -90,7 +90,7 @@ def test_gate_and_up_stay_paired_so_nothing_is_gathered_between_the_projections(
 
 def test_an_adapter_under_tensor_parallelism_needs_kept_projections(results):
     found = torch.load(results / "lora0.pt")
-    assert_close(found["kept"], found["expected"])
+    assert_close([found["kept"], found["layer"]], [found["expected"]] * 2)
     assert "--keep-projections" in found["fused"]
 
 

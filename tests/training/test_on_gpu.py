@@ -9,12 +9,12 @@ from tiny_models import TOKENS, assert_close, logits
 from torch.profiler import ProfilerActivity, profile
 from transformers import TorchAoConfig
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", ["fused", "replaced"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", ["layer", "fused", "replaced"])]
 ON_GPU = {"device_map": "cuda"}
 
 
 def profiled(case, action):
-    """What `action` returns, and the ops (norm, mlp, attention) whose kernels it launched."""
+    """What `action` returns, and the ops (rms_norm, mlp, attention) whose kernels it launched."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
         result = action()
         torch.cuda.synchronize()
@@ -29,7 +29,7 @@ def profiled(case, action):
 
 
 def ops(name):
-    return {"norm", "mlp"} | ({"attention"} if name == "replaced" else set())
+    return {"rms_norm", "mlp"} | ({"attention"} if name != "fused" else set())
 
 
 def step(model, autocast=False):
@@ -90,4 +90,5 @@ def test_layers_on_the_cpu_and_on_disk(cases, tmp_path, name):
     model = case.with_kernels(device_map=device_map, offload_folder=tmp_path)
     found, launched = profiled(case, lambda: logits(model))
     assert_close(found, logits(case.stock()))
-    assert launched == ops(name)
+    # A whole layer calls each of its offloaded children.
+    assert launched == ({"rms_norm"} if name == "layer" else ops(name))

@@ -4,6 +4,8 @@ import pytest
 
 import kernelgen
 
+pytestmark = pytest.mark.thorough
+
 
 def edited(case, folder, file, old, new):
     project = shutil.copytree(case.project, folder / case.project.name)
@@ -35,7 +37,7 @@ def test_reading_a_wrapped_layers_weight_fails_lora_and_offload(cases, tmp_path)
 @pytest.mark.parametrize("name", ["fsdp", pytest.param("tp", marks=pytest.mark.slow)])
 def test_concatenating_each_ranks_slices_fails(cases, tmp_path, name):
     guard = 'not hasattr(target, "placements")'
-    project = edited(cases("fused"), tmp_path, "conversion.py", guard, "True")
+    project = edited(cases("fused"), tmp_path, "_support/conversion.py", guard, "True")
     (result,) = kernelgen.check(project, only=[name]).checks
     assert result.status == "failed"
     assert "output is off by" in result.detail

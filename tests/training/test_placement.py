@@ -11,11 +11,13 @@ from safetensors.torch import load_file
 from tiny_models import TOKENS, assert_close, logits
 
 import kernelgen
-from kernelgen.package import open_package
-from kernelgen.patching import LocalKernelConfig, isolated
+from kernelgen.loading.package import open_package
+from kernelgen.loading.patching import LocalKernelConfig, isolated
+
+pytestmark = pytest.mark.thorough
 
 
-@pytest.mark.parametrize("name", ["fused", "replaced"])
+@pytest.mark.parametrize("name", ["layer", "fused", "replaced"])
 def test_an_automatic_device_map_offloads_whole_layers(cases, tmp_path, name):
     case = cases(name)
     # The embeddings, the head's room and half a layer fit.
@@ -47,7 +49,29 @@ def test_models_with_and_without_kernels_share_a_process(cases):
     assert type(last.config).base_model_tp_plan == plan
 
 
-@pytest.mark.parametrize("name", ["fused", "kept", "replaced", "biased", "chain"])
+@pytest.mark.parametrize("route", ["stock", "kernelgen"])
+@pytest.mark.parametrize("name", ["layer", "fused", "replaced"])
+def test_a_model_that_was_loaded_earlier_keeps_its_recorded_outputs(cases, name, route):
+    def recorded(model):
+        with torch.no_grad():
+            output = model(TOKENS[:1], output_hidden_states=True, output_attentions=True)
+        return output.hidden_states + output.attentions
+
+    case, eager = cases(name), {"attn_implementation": "eager"}
+    package, expected = open_package(case.project), recorded(case.stock(**eager))
+    teacher = case.stock(**eager)
+    with isolated(package.uses):
+        if route == "stock":
+            config = LocalKernelConfig(package, Mode.INFERENCE)
+            student = type(teacher).from_pretrained(case.checkpoint, kernel_config=config, **eager)
+        else:
+            student = case.from_pretrained(**eager)
+        assert len(expected) == 5
+        assert_close(recorded(teacher), expected)
+        assert_close(recorded(student), expected)
+
+
+@pytest.mark.parametrize("name", ["layer", "fused", "kept", "replaced", "biased", "chain"])
 def test_stock_transformers_loads_the_same_kernels_again(cases, tmp_path, name):
     """As for a policy and its reference model. Each load registers the rules once more."""
     case = cases(name)

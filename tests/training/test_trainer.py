@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 from tiny_models import EXAMPLES, TOKENS, assert_close, logits
 from transformers import ByT5Tokenizer, Trainer, TrainingArguments
 
+pytestmark = pytest.mark.thorough
+
 EXAMPLE = runpy.run_path(EXAMPLES / "finetune.py")
 
 

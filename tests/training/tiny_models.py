@@ -8,8 +8,11 @@ from kernels import Mode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kernelgen
-from kernelgen.package import open_package
-from kernelgen.patching import load_with_kernels
+from kernelgen.loading.package import open_package
+from kernelgen.loading.patching import load_with_kernels
+from kernelgen.scaffold.destination import ProjectOptions, find_destination
+from kernelgen.scaffold.draft import start_draft
+from kernelgen.workflows.optimize import choose_kernels
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NORM_AND_MLP = ["RMSNorm:*.post_attention_layernorm", "MLP:*.mlp"]
@@ -56,7 +59,17 @@ class Case:
         return kernelgen.from_pretrained(self.checkpoint, self.project, **options)
 
 
+def write_default_package(checkpoint, out, train=False):
+    """What `optimize` writes, without its minute of checks."""
+    empty = start_draft(find_destination(out, out.name, ProjectOptions(checkpoint)))
+    draft, _ = choose_kernels(empty, train=train, timed=False)
+    kernelgen.build(draft.write().root)
+    return Case(checkpoint, out)
+
+
 def write_case(name, root):
+    if name == "layer":
+        return write_default_package(write_checkpoint(root / "model", "qwen3"), root / name)
     where = {"model": root / "model", "out": root / name}
     if name == "biased":  # and with an MLP that two ranks can't share evenly
         biases = {"mlp_bias": True, "attention_bias": True, "intermediate_size": 45}

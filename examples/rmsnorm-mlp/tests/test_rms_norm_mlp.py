@@ -2,8 +2,8 @@ import pytest
 from accuracy import DTYPES, assert_matches, linear, random
 
 from rmsnorm_mlp.mlp import activate, project, reference
-from rmsnorm_mlp.norm import reference as norm_reference
 from rmsnorm_mlp.norm_mlp import norm_project
+from rmsnorm_mlp.rms_norm import reference as norm_reference
 
 HIDDEN = 1024
 INNER = 200  # the model's is 3072, which is slow under Triton's interpreter
@@ -40,7 +40,7 @@ def test_the_norm_and_the_projection_together_match_the_reference(rows, grad, dt
         return norm_project(x, scale, 1e-06, linear(weight), "silu", gated=True, cast_first=True)
 
     def plain(x, scale):
-        normed = norm_reference.norm(x, scale, None, 1e-06, cast_first=True)
+        normed = norm_reference.rms_norm(x, scale, 1e-06, cast_first=True)
         return reference.project(normed, weight.to(x.dtype), None, "silu", gated=True)
 
     x = random(rows, HIDDEN, dtype=dtype)

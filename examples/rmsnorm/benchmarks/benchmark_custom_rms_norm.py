@@ -11,7 +11,7 @@ class CustomRMSNormBenchmark(Benchmark):
         self.out = torch.empty_like(self.x)
 
     def benchmark_forward(self) -> None:
-        self.out = self.kernel.norm.norm(self.x, self.weight, None, 1e-06, cast_first=True)
+        self.out = self.kernel.rms_norm.rms_norm(self.x, self.weight, 1e-06, cast_first=True)
 
     def verify_forward(self) -> torch.Tensor:
-        return self.kernel.norm.reference.norm(self.x, self.weight, None, 1e-06, cast_first=True)
+        return self.kernel.rms_norm.reference.rms_norm(self.x, self.weight, 1e-06, cast_first=True)

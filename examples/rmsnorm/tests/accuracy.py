@@ -1,4 +1,4 @@
-"""Holding a kernel to its reference: no worse than twice its error against float64."""
+"""Comparing a kernel with its PyTorch reference, by the same bound as `kernelgen check`."""
 
 import torch
 from torch import nn
@@ -6,6 +6,8 @@ from torch import nn
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter truncates to bfloat16 where a GPU rounds.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])]
+# The order of a sum shows in float32, and 16 bits hide it.
+FLOOR_ULPS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
 
 
 def random(*shape, dtype=torch.float32, seed=0):
@@ -34,6 +36,15 @@ def results(function, tensors, grad):
     )
 
 
+def bound(plain, exact):
+    """Twice the reference's own error against float64, plus a few ulps of the largest value."""
+    floor = 0.0
+    if plain.dtype in FLOOR_ULPS:
+        info = torch.finfo(plain.dtype)
+        floor = FLOOR_ULPS[plain.dtype] * info.eps * exact.abs().max().clamp(min=info.tiny)
+    return 2 * (plain - exact).abs().max() + floor
+
+
 def assert_matches(kernel, reference, *tensors, grad=True):
     exact = results(reference, [t if t is None else t.double() for t in tensors], grad)
     plain = results(reference, tensors, grad)
@@ -42,6 +53,4 @@ def assert_matches(kernel, reference, *tensors, grad=True):
     for index, (ours, theirs, truth) in enumerate(zip(found, plain, exact)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if truth.numel():
-            floor = 4 * torch.finfo(ours.dtype).eps * truth.abs().max()
-            bound = 2 * (theirs - truth).abs().max() + floor
-            assert (ours - truth).abs().max() <= bound, f"result {index}"
+            assert (ours - truth).abs().max() <= bound(theirs, truth), f"result {index}"

@@ -1,7 +1,7 @@
 import pytest
 from accuracy import DTYPES, assert_matches, random
 
-from rmsnorm.norm import norm, reference
+from rmsnorm.rms_norm import reference, rms_norm
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -9,8 +9,8 @@ from rmsnorm.norm import norm, reference
 @pytest.mark.parametrize("rows", [1, 37])
 def test_values_and_gradients_match_the_reference(rows, width, dtype):
     assert_matches(
-        lambda x, weight: norm(x, weight, None, 1e-06, cast_first=True),
-        lambda x, weight: reference.norm(x, weight, None, 1e-06, cast_first=True),
+        lambda x, weight: rms_norm(x, weight, 1e-06, cast_first=True),
+        lambda x, weight: reference.rms_norm(x, weight, 1e-06, cast_first=True),
         random(rows, width, dtype=dtype),
         random(width, dtype=dtype, seed=1),
     )

@@ -1,1 +1,1 @@
-"""What the checks share: the models, the layers, the cases and the tolerance."""
+"""What the checks share: the set-up, the models, the layers and their cases."""

@@ -1,33 +1,36 @@
-"""Compiling for GPUs that aren't here: record launches, and hand them to a second process."""
+"""Choosing which launches to compile for GPUs that aren't present, and starting the compiler."""
 
-import io
-import json
-import pickle
-import subprocess
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 
-from ..supervisor import python_command
+from ...compare.interpreter import RecordedLaunch
+from ...compare.loss import IGNORED, adds_loss, loss_settings
+from ...compare.tensors import dtype_name
+from ...compare.whole_model import perform
+from ...core.processes import ChildFailed
 from . import machine
-from .interpreter import Launch
-from .tensors import dtype_name
-from .trial import FEW, MANY, ONE, Case, Trial
-from .verdict import Failed, Skipped, StockFailed
-
-if TYPE_CHECKING:
-    from .subject import Subject
+from .cached_steps import cached_steps
+from .cases import FEW, MANY, ONE, LayerCase
+from .compiler import compiling
+from .layer_trial import Trial
+from .pairs import Pair
+from .subject import Subject
+from .verdict import Failed, Skipped
 
 TARGETS = {"sm_80": "cuda", "sm_90": "cuda", "gfx942": "rocm"}
+Run = tuple[str, Callable[[], object]]  # at which size, and what launches the kernels
 
 
 class Compilation:
-    """Starts when it is made, and runs beside the other checks."""
+    """Compiles in the background from the moment it is made, while the other checks run."""
 
-    def __init__(self, subject: "Subject") -> None:
+    def __init__(self, subject: Subject) -> None:
         if subject.gpu:
-            raise Skipped("It stands in for a GPU, and the kernels ran on a real one.")
+            raise Skipped("It isn't needed here, because the kernels ran on a real GPU.")
         if not subject.has_triton:
             raise Skipped("The layers have no Triton code to compile.")
         if not machine.interprets():
@@ -40,54 +43,34 @@ class Compilation:
         if not self.work:
             raise Skipped("No Triton kernel for these GPUs was launched, so none can be compiled.")
 
-        job, self._results = subject.scratch / "compile.pickle", subject.scratch / "compiled.jsonl"
-        job.write_bytes(_pickled(self.work))
-        self._results.touch()
-        command, environment = python_command(f"{__package__}.compiler")
-        self._errors = subject.scratch / "compiler.log"
-        with self._errors.open("wb") as log:
-            self._process = subprocess.Popen(
-                [*command, subject.variant, job, self._results],
-                env=environment | {"TRITON_INTERPRET": "0"},
-                stdout=log,
-                stderr=log,
-            )
-        subject.cleanup.enter_context(self._process)
-        subject.cleanup.callback(self._process.kill)
+        launches = [(target, launch) for _, target, launch in self.work]
+        self._outcomes = subject.cleanup.enter_context(compiling(subject.variant, launches))
 
-    def outcomes(self, subject: "Subject") -> list[dict[str, Any]]:
+    def outcomes(self, subject: Subject) -> list[dict[str, Any]]:
         """For each piece of work: its `error`, or the `shared` memory that it needs."""
-        done: list[str] = []
-        announced = -1
-        while len(done) < len(self.work):
-            if announced != len(done):
-                announced = len(done)
-                subject.step(self.work[announced][0])
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.2)
-            ended = self._process.returncode is not None
-            done = self._results.read_text().split("\n")[:-1]
-            if ended and len(done) < len(self.work):
-                subject.step(self.work[len(done)][0])
-                last = self._errors.read_text(errors="replace").strip().splitlines()[-3:]
-                raise Failed("\n".join(["The compiler died.", *last]))
-        return [json.loads(line) for line in done]
+        outcomes = []
+        for case, _, _ in self.work:
+            subject.step(case)
+            try:
+                outcomes.append(next(self._outcomes))
+            except ChildFailed as failure:
+                raise Failed(f"The compiler died.\n{failure.last_lines(3)}") from None
+        return outcomes
 
 
-def _plan(subject: "Subject", targets: list[str]) -> list[tuple[str, str, Launch]]:
-    """Each kernel once for each target, in bfloat16 if it can be. --full takes every variant."""
-    launches: dict[object, tuple[str, Launch]] = {}
+def _plan(subject: Subject, targets: list[str]) -> list[tuple[str, str, RecordedLaunch]]:
+    """Each kernel once per target, in bfloat16 if possible. --full adds every specialisation."""
+    launches: dict[object, tuple[str, RecordedLaunch]] = {}
     for dtype in (torch.bfloat16, torch.float32, torch.float16):
-        for pair in [*reversed(subject.true_pairs), *subject.pairs]:
-            for size, grad in ((FEW, pair.has_backward), (ONE, False), (FEW, False), (MANY, False)):
-                with suppress(StockFailed), subject.interpreter.dry() as recorded:
-                    trial = Trial(pair, Case(size, dtype, grad))
-                    with suppress(Exception):  # the checks that run it say why
-                        trial.run(trial.kernel)
-                    for launch in recorded:
-                        label = f"{launch.name} in {dtype_name(dtype)} at width {pair.width}"
-                        variant = (label, repr(launch.kwargs)) if subject.options.full else ()
-                        launches.setdefault((launch.module, launch.name, variant), (label, launch))
+        runs = (_layer_runs, _cached_runs, _loss_runs)
+        for where, run in [found for kind in runs for found in kind(subject, dtype)]:
+            # The checks that run the kernel report any error.
+            with subject.interpreter.dry() as recorded, suppress(Exception):
+                run()
+            for launch in recorded:
+                label = f"{launch.name} in {dtype_name(dtype)} at {where}"
+                variant = (label, repr(launch.kwargs)) if subject.options.full else ()
+                launches.setdefault((launch.module, launch.name, variant), (label, launch))
     return [
         (f"Compiling {label} for {target}", target, launch)
         for label, launch in launches.values()
@@ -95,13 +78,36 @@ def _plan(subject: "Subject", targets: list[str]) -> list[tuple[str, str, Launch
     ]
 
 
-def _pickled(work: object) -> bytes:
-    class ByName(pickle.Pickler):
-        def persistent_id(self, thing: Any) -> tuple[str, ...] | None:
-            if type(thing).__module__.startswith("triton.runtime") and hasattr(thing, "fn"):
-                return thing.fn.__module__, thing.fn.__name__  # a kernel given as an argument
-            return None
+def _layer_runs(subject: Subject, dtype: torch.dtype) -> Iterator[Run]:
+    def run(pair: Pair, case: LayerCase) -> None:
+        trial = Trial(pair, case)
+        trial.run(trial.kernel)
 
-    buffer = io.BytesIO()
-    ByName(buffer).dump(work)
-    return buffer.getvalue()
+    for pair in [*reversed(subject.true_pairs), *subject.pairs] if subject.replacements else ():
+        for size, grad in ((FEW, pair.has_backward), (ONE, False), (FEW, False), (MANY, False)):
+            yield f"width {pair.width}", partial(run, pair, LayerCase(size, dtype, grad))
+
+
+def _cached_runs(subject: Subject, dtype: torch.dtype) -> Iterator[Run]:
+    if dtype == torch.float32 and subject.replacements:
+        for step in subject.once(cached_steps):
+            run = partial(perform, step.run, step.models.kernel, step.inputs)
+            yield f"{step.tokens} cached tokens", run
+
+
+def _loss_runs(subject: Subject, dtype: torch.dtype) -> Iterator[Run]:
+    if not any(map(adds_loss, subject.layers.values())):
+        return
+    vocabulary = len(subject.skeleton.model.get_output_embeddings().weight)
+
+    def run() -> None:
+        model = subject.models.load()
+        with subject.interpreter.dry():  # these launches are at the twin's sizes
+            settings = loss_settings(model, subject.models.inputs(1, 2))
+        if settings:
+            shapes = [(2, 4), (vocabulary, 4), (vocabulary,)]
+            hidden, weight, bias = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in shapes)
+            rest = torch.zeros(2, dtype=torch.int64), IGNORED, settings.scale, settings.cap
+            model.fused_loss(hidden, weight, bias if settings.has_bias else None, *rest).backward()
+
+    yield f"a vocabulary of {vocabulary}", run

@@ -1,78 +1,53 @@
-"""The process that compiles recorded launches. The interpreter can't be on in it."""
+"""Compiling recorded launches in a child process, because Triton can't while it interprets."""
 
-import json
+import io
 import pickle
 import sys
-from importlib import import_module
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import triton
 from kernels import get_local_kernel
-from triton.backends.compiler import GPUTarget
 
-from .interpreter import Launch
-
-_TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
+from ...compare.interpreter import RecordedLaunch
+from ...compat import triton
+from ...core.processes import Child, Send
 
 
-class _AbsentGpu:
-    """Enough of a driver for `warmup`, which specialises and compiles as a real launch does."""
+@contextmanager
+def compiling(
+    variant: Path, work: Sequence[tuple[str, RecordedLaunch]]
+) -> Iterator[Iterator[dict[str, Any]]]:
+    """Start compiling each (target, launch) in the background, and give an iterator of outcomes.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    An outcome has the `shared` memory that the kernel needs, or an `error` and its `place`, or
+    the name of a kernel that is `unfound`. If the compiler dies, the iterator raises `ChildFailed`.
+    """
+    pickled = io.BytesIO()
+    _Writer(pickled).dump(work)
+    with closing(Child({"TRITON_INTERPRET": "0"})) as child:
+        yield child.stream(_compile_all, variant, pickled.getvalue())
 
-    def get_current_device(self) -> str:
-        return self.name
 
-    def get_current_stream(self, device: str) -> int:
-        return 0
+def _compile_all(send: Send, variant: Path, pickled: bytes) -> None:
+    # Importing Transformers takes seconds, and no kernel needs it.
+    sys.modules["transformers"] = None  # type: ignore[assignment]
+    get_local_kernel(variant)
+    for target, launch in _Reader(io.BytesIO(pickled)).load():
+        if (kernel := triton.find_kernel(launch.module, launch.name)) is None:
+            send({"unfound": launch.name})
+        else:
+            send(triton.compile_for(target, kernel, launch.args, launch.kwargs))
 
-    def get_current_target(self) -> GPUTarget:
-        return _TARGETS[self.name]
+
+class _Writer(pickle.Pickler):
+    """Pickles a Triton function that is a kernel's argument by its name."""
+
+    def persistent_id(self, thing: Any) -> tuple[str, str] | None:
+        return triton.kernel_name(thing)
 
 
 class _Reader(pickle.Unpickler):
     def persistent_load(self, name: tuple[str, str]) -> Any:
-        return _kernel(*name)
-
-
-def _kernel(module: str, name: str) -> Any:
-    for found in vars(import_module(module)).values():
-        while isinstance(found, triton.KernelInterface):
-            if isinstance(found, triton.JITFunction) and found.__name__ == name:
-                return found
-            found = found.fn  # under an autotuner, for one
-    return None
-
-
-def _compile(target: str, launch: Launch) -> dict[str, Any]:
-    if (kernel := _kernel(launch.module, launch.name)) is None:
-        return {"unfound": launch.name}
-    triton.runtime.driver.set_active(_AbsentGpu(target))
-    try:
-        compiled = kernel.warmup(*launch.args, grid=(1,), **launch.kwargs)
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()
-        place = kernel.fn.__code__.co_filename, kernel.fn.__code__.co_firstlineno
-        return {"error": f"{type(cause).__name__}: {' '.join(lines[:3])[:300]}", "place": place}
-    return {"shared": compiled.metadata.shared}
-
-
-def main(variant: Path, job: Path, results: Path) -> None:
-    sys.modules["transformers"] = None  # type: ignore[assignment]  # seconds, and no kernel needs it
-    get_local_kernel(variant)
-    with job.open("rb") as work, results.open("a", buffering=1) as lines:
-        for _, target, launch in _Reader(work).load():
-            print(json.dumps(_compile(target, launch)), file=lines)
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+        return triton.find_kernel(*name)

@@ -1,28 +1,23 @@
-"""Which device code a layer could reach, and whether any of it is launched.
+"""Which device code a layer could reach.
 
-The two together tell a silent fall-back from a layer that is plain PyTorch on purpose.
+That tells a layer that silently falls back from one that is plain PyTorch on purpose.
 """
 
 import dis
 import inspect
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from .verdict import Skipped
-
-if TYPE_CHECKING:
-    from .subject import Subject
+from ...compat.torch import is_operator
 
 
 @dataclass
@@ -38,8 +33,13 @@ class DeviceCode:
         return bool(launched if self.compiled else launched & self.triton)
 
 
+def layout_of(layer: type) -> Any:
+    """The Layout that Transformers will find for this kernel class, if any."""
+    return getattr(sys.modules[layer.__module__], f"{layer.__name__}Layout", None)
+
+
 def reachable_from(layer: type, package: ModuleType) -> DeviceCode:
-    """Follow every name that the layer's code mentions, through the package's own files."""
+    """Follow every name that the layer or its Layout mentions, through the package's files."""
     found = DeviceCode()
     seen: dict[object, object] = {}  # holds each object, so that its id isn't used again
     home = package.__name__
@@ -62,7 +62,7 @@ def reachable_from(layer: type, package: ModuleType) -> DeviceCode:
             while not inspect.isfunction(thing):  # under an autotuner, for one
                 thing = thing.fn
             found.triton.add(thing.__name__)
-        elif kind.startswith("torch._ops"):
+        elif is_operator(thing):
             found.compiled |= has_library
         elif isinstance(thing, ModuleType):
             for name in attributes & vars(thing).keys() if ours(thing.__name__) else ():
@@ -76,6 +76,7 @@ def reachable_from(layer: type, package: ModuleType) -> DeviceCode:
                 visit(item, attributes)
 
     visit(layer)
+    visit(layout_of(layer))
     return found
 
 
@@ -125,34 +126,3 @@ def _contents(thing: Any, of_our_class: bool) -> list[Any]:
     if of_our_class or isinstance(thing, torch.library.CustomOpDef):
         return [type(thing), *getattr(thing, "__dict__", {}).values()]
     return [thing.__wrapped__] if hasattr(thing, "__wrapped__") else []
-
-
-def launched_by(subject: "Subject", action: Callable[[], object]) -> set[str]:
-    """The names of the package's own kernels that `action` launches."""
-    if not subject.gpu:
-        before = len(subject.interpreter.launches)
-        action()
-        return {launch.name for launch in subject.interpreter.launches[before:]}
-
-    # A package may launch a compiled kernel behind Triton's back. The profiler sees them all.
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        torch.ones(1, device=subject.device).add_(1)
-        action()
-        torch.cuda.synchronize()
-    ran = {event.name for event in profiler.events() if event.device_type.name == "CUDA"}
-    if not ran:
-        raise Skipped("The profiler sees nothing on this GPU.")
-    triton = set().union(*(code.triton for code in subject.device_code.values()))
-    libraries = [path.read_bytes() for path in subject.variant.rglob("*.so")]
-    return (ran & triton) | {
-        name
-        for name in map(_cuda_name, ran - triton)
-        if name
-        and any(f"{len(name)}{name}".encode() in library for library in libraries)  # mangled
-    }
-
-
-def _cuda_name(signature: str) -> str:
-    """The bare name of a C++ kernel, or "" for a copy or one of PyTorch's own."""
-    qualified = re.split(r"[<(]", signature.replace("(anonymous namespace)", ""))[0]
-    return "" if re.search(r"\b(at|std)::", qualified) else re.split(r"::| ", qualified)[-1]

@@ -4,27 +4,25 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from .tolerance import Mismatch, distance
+from ...compare.tensors import Tensors
+from ...compare.tolerance import Mismatch, distance
 
-if TYPE_CHECKING:
-    from .trial import Trial
-
+Runner = Callable[[nn.Module], Tensors]
 Mistake = tuple[str, Callable[[nn.Module], object]]
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
 
 
-def diagnose(trial: "Trial", mismatch: Mismatch) -> str:
-    """A sentence, or "" when nothing fits."""
+def diagnose(mismatch: Mismatch, stock: nn.Module, run: Runner) -> str:
+    """The likely cause, or "" when nothing fits. `run` gives a module's results for the case."""
     if mismatch.name.startswith("gradient") and not mismatch.got.any():
         return "backward returns None or zeros for it."
-    return _by_mistake(trial, mismatch) or _by_pattern(mismatch)
+    return _by_mistake(mismatch, stock, run) or _by_pattern(mismatch)
 
 
 def _by_pattern(mismatch: Mismatch) -> str:
@@ -44,15 +42,15 @@ def _by_pattern(mismatch: Mismatch) -> str:
     return ""
 
 
-def _by_mistake(trial: "Trial", mismatch: Mismatch) -> str:
+def _by_mistake(mismatch: Mismatch, stock: nn.Module, run: Runner) -> str:
     if not mismatch.name.startswith("output") or not mismatch.got.isfinite().all():
         return ""
-    for cause, make in _mistakes(trial.stock):
-        mistaken = copy.deepcopy(trial.stock)
+    for cause, make in _mistakes(stock):
+        mistaken = copy.deepcopy(stock)
         with torch.no_grad():
             make(mistaken)
         try:
-            result = trial.run(mistaken).results[mismatch.name]
+            result = run(mistaken)[mismatch.name]
         except Exception:  # not every mistake can be made in every module
             continue
         if distance(result, mismatch.got) <= min(4 * mismatch.bound, _error(mismatch) / 8):

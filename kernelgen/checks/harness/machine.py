@@ -4,9 +4,6 @@ import platform
 from importlib import metadata, util
 
 import torch
-from packaging.version import Version
-
-from ...errors import UsageError
 
 
 def has_gpu() -> bool:
@@ -20,18 +17,6 @@ def interprets() -> bool:
     import triton
 
     return bool(triton.knobs.runtime.interpret)
-
-
-def require_working_interpreter() -> None:
-    """Triton 3.6's interpreter fails on any loop over a tensor under NumPy 2.4."""
-    if interprets():
-        triton, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
-        if triton < Version("3.7") and numpy >= Version("2.4"):
-            raise UsageError(
-                f"With no GPU, check needs Triton's interpreter, and that of Triton {triton} "
-                f"doesn't work with NumPy {numpy}.",
-                "Upgrade Torch, or run: pip install 'numpy<2.4'",
-            )
 
 
 def describe() -> str:

@@ -1,6 +1,6 @@
 """The processes of a sharded run: two ranks on the CPU, which talk through gloo on loopback.
 
-This runs as a program of its own, so that it can fork the ranks after one round of imports.
+`run_all` runs in a child process, which imports everything once and then forks the ranks.
 """
 
 import os
@@ -16,21 +16,21 @@ import torch
 from torch import distributed, multiprocessing
 from transformers.distributed import DistributedConfig
 
-from ... import internals
-from ...package import Package
-from ...patching import load_with_kernels
+from ...compare.interpreter import Interpreter
+from ...compare.tensors import Tensors
+from ...compare.whole_model import OUTPUT, gradients_in, named, prefill, with_gradients
+from ...compat import transformers as internals
+from ...compat.distributed import use_cpu_as_accelerator
+from ...loading.package import Package
+from ...loading.patching import load_with_kernels
 from . import machine
-from .interpreter import Interpreter
-from .tensors import Tensors
-from .training import gradients_in, named, with_gradients
-from .whole import OUTPUT, prefill
 
 RANKS = 2
-_PATIENCE = timedelta(minutes=2)  # a rank that waits longer for the other gives up
+_TIMEOUT = timedelta(minutes=2)  # the longest that one rank waits for the other
 
 
 @dataclass(frozen=True)
-class Run:
+class ShardedRun:
     model_class: Any
     checkpoint: Path
     package: Package | None  # None for the stock model
@@ -41,21 +41,20 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ShardedOutcome:
     inference: Tensors
-    training: Tensors  # gradients are whole, and named as in a checkpoint
-    share: float  # of the weights, on the first rank
+    training: Tensors  # gradients are gathered from the ranks, and named as in a checkpoint
+    share: float  # the fraction of the weights that the first rank holds
     launches: int
 
 
-def _rank(rank: int, run: Run) -> None:
+def _rank(rank: int, run: ShardedRun) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     torch.set_num_threads(1)
-    # Transformers shards over the accelerator that torch was built for, present or not.
-    torch._C._get_accelerator = lambda *_, **__: torch.device("cpu")
+    use_cpu_as_accelerator()
     store = distributed.FileStore(str(run.folder / "store"), RANKS)
     distributed.init_process_group(
-        "gloo", store=store, rank=rank, world_size=RANKS, timeout=_PATIENCE
+        "gloo", store=store, rank=rank, world_size=RANKS, timeout=_TIMEOUT
     )
     interpreter = Interpreter()
     with interpreter.installed() if machine.interprets() else nullcontext():
@@ -70,11 +69,12 @@ def _rank(rank: int, run: Run) -> None:
         inference = {OUTPUT: _whole(prefill(model, run.inputs, nullcontext())[OUTPUT])}
     model.save_pretrained(run.folder)
     if rank == 0:
-        _write(run, Outcome(inference, training, share, len(interpreter.launches)))
+        outcome = ShardedOutcome(inference, training, share, len(interpreter.launches))
+        (run.folder / "outcome.pickle").write_bytes(pickle.dumps(outcome))
     distributed.destroy_process_group()
 
 
-def _load(run: Run) -> Any:
+def _load(run: ShardedRun) -> Any:
     options = {
         "dtype": torch.float32,
         "experts_implementation": "eager",
@@ -93,24 +93,18 @@ def _whole(tensor: Any) -> torch.Tensor:
     return (tensor.full_tensor() if hasattr(tensor, "placements") else tensor).detach().clone()
 
 
-def _write(run: Run, outcome: Outcome | str) -> None:
-    (run.folder / "outcome.pickle").write_bytes(pickle.dumps(outcome))
+def run_all(runs: list[ShardedRun]) -> list[ShardedOutcome | str]:
+    """The outcome of each run, or its traceback if it fails."""
+    return [_run(run) for run in runs]
 
 
-def main() -> None:
-    """Do each run that arrives on stdin. The outcome of one that fails is its traceback."""
+def _run(run: ShardedRun) -> ShardedOutcome | str:
     method = "fork" if sys.platform == "linux" else "spawn"
-    for run in pickle.load(sys.stdin.buffer):
-        try:
-            multiprocessing.start_processes(_rank, (run,), RANKS, start_method=method)
-        except (
-            multiprocessing.ProcessRaisedException,
-            multiprocessing.ProcessExitedException,
-        ) as error:
-            _write(run, str(error))
-
-
-if __name__ == "__main__":
-    from . import ranks  # so that what is pickled has this module's real name
-
-    ranks.main()
+    try:
+        multiprocessing.start_processes(_rank, (run,), RANKS, start_method=method)
+    except (
+        multiprocessing.ProcessRaisedException,
+        multiprocessing.ProcessExitedException,
+    ) as error:
+        return str(error)
+    return pickle.loads((run.folder / "outcome.pickle").read_bytes())

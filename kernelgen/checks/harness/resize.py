@@ -1,7 +1,6 @@
-"""A pair at other widths than the twin's: the model's true ones, or awkward ones.
+"""Rebuilding a layer that treats each row alone at another width: a true one, or an awkward one.
 
-A whole model of true size would be too large, so the modules are built alone, from the arguments
-that the true model gives them.
+The modules are built without a model, from the arguments that the true model gives them.
 """
 
 import copy
@@ -10,117 +9,95 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.monkey_patching import apply_patches
 
-from ...errors import Refused
+from ...compare.sites import Site
+from ...compare.tensors import normal
+from ...compat.transformers import quick_patching
 from .models import Models
-from .pairs import Chain, Pair, find_pairs, layout_of
-from .tensors import normal
+from .pairs import Pair, StockChain, layout_of
+from .setup import Setup
 from .verdict import StockFailed, by_stock, failing_as
 
-if TYPE_CHECKING:
-    from .subject import Subject
-
-# What keeps a check without a GPU inside its minute and its 2 GB.
-CAPPED_MATRIX = 2**18
-CAPPED_PARAMETERS = 12_000_000
-CAPPED_TWIN_WIDTH = 1024
-
-_NOT_TRUE = "not tried at the model's own width"
+CAPPED_PARAMETERS = 12_000_000  # keeps a check without a GPU under 2 GB
 
 
-def at_true_size(subject: "Subject") -> list[Pair]:
-    """Each pair at the model's own width, or else as it is, with a note that says so."""
-    pairs = []
-    for pair in subject.pairs:
-        if pair.by_row:
-            try:
-                width = _true_width(pair, _true_paths(pair))
-                inner = max(CAPPED_MATRIX // width // 64, 1) * 64 if subject.capped else None
-                pairs.append(resized(pair, width, inner))
-            except StockFailed as reason:
-                pairs.append(replace(pair, note=f"{_NOT_TRUE}. {reason}"))
-    if not all(pair.by_row for pair in subject.pairs):
-        pairs += _from_wide_twin(subject)
-    return pairs
+def resized(pair: Pair, width: int, inner: int | None, true_site: Site | None = None) -> Pair:
+    """`pair` for rows of `width`, with no other size of a parameter above `inner`.
 
-
-def resized(pair: Pair, width: int, inner: int | None) -> Pair:
-    """`pair` for rows of `width`, with no other size of a parameter above `inner`."""
-    subject = pair.models.subject
-    subject.step(f"Building {replace(pair, width=width).label}")
-    paths = _true_paths(pair)
-    modules = [subject.skeleton.model.get_submodule(path) for path in paths]
-    true_width = _true_width(pair, paths)
-    others = {size for m in modules for p in m.parameters() for size in p.shape} - {true_width}
+    It is modelled on the true model's modules at `true_site`, or else at the pair's own place.
+    """
+    setup = pair.setup
+    setup.step(f"Building {replace(pair, width=width).label}")
+    paths = _true_paths(pair, true_site)
+    modules = [setup.skeleton.model.get_submodule(path) for path in paths]
+    own_width = _true_width(pair, paths)
+    others = {size for m in modules for p in m.parameters() for size in p.shape} - {own_width}
     cut = {size: inner for size in others if inner and size > inner}
-    sizes = cut | {true_width: width}
+    sizes = cut | {own_width: width}
 
     with by_stock():
         with torch.device("meta"):
-            outline = nn.ModuleList(_build(subject, path, sizes) for path in paths)
-        if subject.capped and sum(p.numel() for p in outline.parameters()) > CAPPED_PARAMETERS:
+            outline = nn.ModuleList(_build(setup, path, sizes) for path in paths)
+        if setup.capped and sum(p.numel() for p in outline.parameters()) > CAPPED_PARAMETERS:
             raise StockFailed("It is too large without a GPU or --full.")
-        with torch.device(subject.device):
-            stock = _like(pair.stock, paths, [_build(subject, path, sizes) for path in paths])
-        _randomise(stock, pair.stock, subject.options.seed)
+        with torch.device(setup.device):
+            stock = _like(pair.stock, paths, [_build(setup, path, sizes) for path in paths])
+        _randomise(stock, pair.stock, setup.options.seed)
 
-    with failing_as("the Layout can't be built at this width.", subject.package):
-        with torch.device(subject.device):
+    with failing_as("the Layout can't be built at this width.", setup.package):
+        with torch.device(setup.device):
             kernel = _build_kernel(pair, paths, sizes)
         kernel.load_state_dict(pair.translate(stock.state_dict()))
     note = f"inner width {max(cut)} cut to {inner}" if cut else ""
     return replace(pair, stock=stock, kernel=kernel, width=width, note=note)
 
 
-def _from_wide_twin(subject: "Subject") -> list[Pair]:
-    """Arguments such as attention's come only from running a model, so this takes a wider twin."""
-    true = getattr(subject.source.config.get_text_config(), "hidden_size", CAPPED_TWIN_WIDTH)
-    hidden = min(true, CAPPED_TWIN_WIDTH) if subject.capped else true
-    try:
-        pairs = find_pairs(Models(subject, hidden_size=hidden))
-    except (Refused, StockFailed):
-        return [replace(pair, note=_NOT_TRUE) for pair in subject.pairs if not pair.by_row]
-    note = f"in a twin of hidden size {hidden}"
-    return [replace(pair, note=note) for pair in pairs if not pair.by_row]
+def true_sites(site: Site, models: Models) -> list[Site]:
+    """Where the true model has the stock modules of `site`, in any of its layers."""
+    skeleton = models.setup.skeleton
+    classes = [type(module) for module in site.stock_modules(models.stock)]
+    pattern = re.compile(re.sub(r"(?<=\.)\d+(?=\\\.|$)", r"\\d+", re.escape(site.path)))
+    paths = sorted(filter(pattern.fullmatch, skeleton.init_arguments), key=site.path.__ne__)
+    places = [replace(site, path=path) for path in paths]
+    return [
+        p for p in places if classes and [*map(type, p.stock_modules(skeleton.model))] == classes
+    ]
 
 
-def _true_paths(pair: Pair) -> list[str]:
-    """Where the true model has the same modules. Its layers are numbered differently."""
-    skeleton, site = pair.models.subject.skeleton, pair.site
-    kinds = [type(module) for module in site.stock_modules(pair.models.stock)]
-    pattern = re.sub(r"(?<=\.)\d+(?=\\\.|$)", r"\\d+", re.escape(site.path))
-    for path in sorted(skeleton.init_arguments, key=lambda path: path != site.path):
-        if re.fullmatch(pattern, path):
-            there = replace(site, path=path)
-            if [type(m) for m in there.stock_modules(skeleton.model)] == kinds:
-                return [] if site.function else there.stock_paths
+def true_width(pair: Pair, true_site: Site | None = None) -> int:
+    return _true_width(pair, _true_paths(pair, true_site))
+
+
+def _true_paths(pair: Pair, true_site: Site | None) -> list[str]:
+    for site in [true_site] if true_site else true_sites(pair.site, pair.models):
+        return [] if site.function else site.stock_paths
     raise StockFailed("The true model has no such module.")
 
 
 def _true_width(pair: Pair, paths: list[str]) -> int:
-    subject = pair.models.subject
+    setup = pair.setup
     small = pair.site.stock_modules(pair.models.stock)
     for path, module in zip(paths, small, strict=False):
-        true = dict(subject.skeleton.model.get_submodule(path).named_parameters())
+        true = dict(setup.skeleton.model.get_submodule(path).named_parameters())
         for name, parameter in module.named_parameters():
             if pair.width in parameter.shape and name in true:
                 return true[name].shape[parameter.shape.index(pair.width)]
-    given = [v for path in paths for v in subject.skeleton.init_arguments[path].arguments.values()]
-    hidden = getattr(subject.source.config.get_text_config(), "hidden_size", pair.width)
+    given = [v for path in paths for v in setup.skeleton.init_arguments[path].arguments.values()]
+    hidden = getattr(setup.source.config.get_text_config(), "hidden_size", pair.width)
     return next((value for value in given if type(value) is int), hidden)
 
 
-def _build(subject: "Subject", path: str, sizes: Mapping[int, int], cls: Any = None) -> nn.Module:
+def _build(setup: Setup, path: str, sizes: Mapping[int, int], cls: Any = None) -> nn.Module:
     if cls is None:  # looked up afresh, as the model's own code would, so that patches apply
-        stock = type(subject.skeleton.model.get_submodule(path))
+        stock = type(setup.skeleton.model.get_submodule(path))
         cls = getattr(sys.modules[stock.__module__], stock.__name__, stock)
-    bound = subject.skeleton.init_arguments[path]
+    bound = setup.skeleton.init_arguments[path]
     return cls(*_with_sizes(bound.args, sizes), **_with_sizes(bound.kwargs, sizes))
 
 
@@ -136,29 +113,29 @@ def _with_sizes(value: Any, sizes: Mapping[int, int]) -> Any:
 
 
 def _like(small: nn.Module, paths: list[str], modules: list[nn.Module]) -> nn.Module:
-    if not isinstance(small, Chain):
+    if not isinstance(small, StockChain):
         return (modules[0] if modules else copy.deepcopy(small)).float().eval()
     by_name = {path.rpartition(".")[2]: m for path, m in zip(paths, modules, strict=True)}
     children = {name: by_name[name] for name, _ in small.named_children()}
-    return Chain(children, host=next(iter(by_name))).float().eval()
+    return StockChain(children, host=next(iter(by_name))).float().eval()
 
 
 def _build_kernel(pair: Pair, paths: list[str], sizes: Mapping[int, int]) -> nn.Module:
     if not paths:
         return copy.deepcopy(pair.kernel)
-    subject, cls = pair.models.subject, type(pair.kernel)
+    setup, cls = pair.setup, type(pair.kernel)
     other_layouts = {
         use.key: layout_of(layer)
-        for use, layer in subject.layers.items()
+        for use, layer in setup.layers.items()
         if use != pair.site.use and isinstance(use.key, str) and layout_of(layer)
     }
-    with apply_patches(other_layouts):
-        if isinstance(pair.stock, Chain):
-            kernel = cls(*(_build(subject, path, sizes) for path in paths))
+    with quick_patching(), apply_patches(other_layouts):
+        if isinstance(pair.stock, StockChain):
+            kernel = cls(*(_build(setup, path, sizes) for path in paths))
         else:
-            kernel = _build(subject, paths[0], sizes, cls)
+            kernel = _build(setup, paths[0], sizes, cls)
     for name, loaded in pair.kernel.named_modules():
-        if "forward" in vars(loaded):  # what `kernelize` did
+        if "forward" in vars(loaded):  # `kernelize` bound the kernel's forward here
             module = kernel.get_submodule(name)
             module.forward = MethodType(loaded.forward.__func__, module)
     return kernel.float().eval()
@@ -166,7 +143,7 @@ def _build_kernel(pair: Pair, paths: list[str], sizes: Mapping[int, int]) -> nn.
 
 @torch.no_grad()
 def _randomise(module: nn.Module, twin: nn.Module, seed: int) -> None:
-    """Vectors spread like the twin's, and matrices that keep activations near one."""
+    """Give vectors the mean of the twin's, and matrices a scale that keeps activations near one."""
     small = dict(twin.named_parameters())
     for index, (name, parameter) in enumerate(module.named_parameters()):
         noise = normal(parameter.shape, seed + 100 + index, parameter.device)

@@ -1,8 +1,6 @@
-"""Holding a model with kernels, sharded over two processes, to the stock model in one."""
+"""Comparing a model with kernels, sharded over two processes, with the unsharded stock model."""
 
-import pickle
 import socket
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +8,22 @@ from typing import Any
 
 import torch
 
-from ... import internals
-from ..supervisor import python_command
+from ...compare.tensors import Tensors
+from ...compare.whole_model import (
+    OUTPUT,
+    Action,
+    compare,
+    gradients_in,
+    named,
+    prefill,
+    with_gradients,
+)
+from ...compat import transformers as internals
+from ...core.processes import ChildFailed, call_in_child
 from . import ranks
 from .subject import Subject
-from .tensors import Tensors
-from .training import gradients_in, has_backward, named, require_stock_checkpoint, with_gradients
-from .verdict import Failed, Skipped, StockFailed, failing_as
-from .whole import OUTPUT, Action, compare, prefill, summary
+from .training import has_backward, require_stock_checkpoint
+from .verdict import Failed, Skipped, StockFailed, failing_as, summary
 
 
 def check_sharded(subject: Subject, size: str, cause: str) -> str:
@@ -25,10 +31,10 @@ def check_sharded(subject: Subject, size: str, cause: str) -> str:
     if not torch.distributed.is_available():
         raise Skipped("This build of torch has no torch.distributed.")
     models = subject.models
-    models.kernel  # noqa: B018  (its failure is the better message)
+    models.kernel  # noqa: B018  (if loading fails, fail here, with a better message)
     inputs, backward = models.inputs(2, 5), has_backward(subject)
     runs = [
-        ranks.Run(
+        ranks.ShardedRun(
             subject.source.model_class,
             models.checkpoint,
             package,
@@ -66,21 +72,20 @@ def check_sharded(subject: Subject, size: str, cause: str) -> str:
 
 
 def _or_recorded(action: Action) -> Callable[..., Tensors]:
-    """The ranks' results stand where `compare` expects the model with kernels."""
+    """`action`, except that the ranks' recorded results are passed through as they are."""
     return lambda model, *rest: model if isinstance(model, dict) else action(model, *rest)
 
 
-def _launch(runs: list[ranks.Run]) -> list[Any]:
-    command, environment = python_command(ranks.__name__)
-    environment |= {
+def _launch(runs: list[ranks.ShardedRun]) -> list[Any]:
+    environment = {
         "CUDA_VISIBLE_DEVICES": "",
         "TRITON_INTERPRET": "1",
         "GLOO_SOCKET_IFNAME": next(n for _, n in socket.if_nameindex() if n.startswith("lo")),
     }
-    done = subprocess.run(command, input=pickle.dumps(runs), env=environment, capture_output=True)
-    if done.returncode:
-        raise Skipped(f"The ranks can't start ({_last_line(done.stderr.decode())}).")
-    return [pickle.loads((run.folder / "outcome.pickle").read_bytes()) for run in runs]
+    try:
+        return call_in_child(ranks.run_all, runs, environment=environment)
+    except ChildFailed as failure:
+        raise Skipped(f"The ranks can't start ({_last_line(failure.output)}).") from None
 
 
 def _last_line(traceback: str) -> str:

@@ -1,34 +1,31 @@
 """How a check ends. It returns a sentence to pass, and raises `Failed` or `Skipped` otherwise."""
 
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from ...errors import KernelgenError, one_line
-from ...package import Package
+from ...compare.outcomes import Failed, Skipped, StockFailed, by_stock, some
+from ...core.errors import KernelgenError, one_line
+from ...loading.package import Package
 from ..places import in_package
 
+__all__ = [
+    "Failed",
+    "Skipped",
+    "StockFailed",
+    "as_failure",
+    "by_stock",
+    "fail_on",
+    "failing_as",
+    "root_cause",
+    "shared",
+    "some",
+    "summary",
+]
+
 T = TypeVar("T")
-
-
-class Skipped(Exception):
-    """The check couldn't run, for the reason given."""
-
-
-class StockFailed(Skipped):
-    """The stock model can't do this either, so there is nothing to hold the package to."""
-
-
-class Failed(Exception):
-    def __init__(self, what: str, cause: str = "") -> None:
-        super().__init__(what)
-        self.what, self.cause = what, cause
-        self.case: str | None = None
-
-    def detail(self) -> str:
-        lines = [self.case, self.what, self.cause and f"Likely cause: {self.cause}"]
-        return "\n".join(filter(None, lines))
 
 
 def as_failure(error: BaseException, package: Package, case: str) -> Failed:
@@ -53,12 +50,14 @@ def _raised(error: BaseException, package: Package, cause: str = "") -> Failed:
     ]
     place = in_package(package, [(f.filename, f.lineno or 0) for f in reversed(frames)])
     what = f"It raised {one_line(root_cause(error))}" + (f"\nAt {place}" if place else "")
+    if re.search("CUDA.* out of memory|CUBLAS_STATUS_ALLOC_FAILED", what):
+        cause = "the GPU is full. See with nvidia-smi whether another program is using it."
     return Failed(what, getattr(root_cause(error), "likely_cause", cause))
 
 
 @contextmanager
 def failing_as(cause: str, package: Package) -> Iterator[None]:
-    """Give whatever fails in the block this likely cause, unless it knows a better one."""
+    """Give whatever fails in the block this likely cause, unless the failure already has one."""
     try:
         yield
     except (Skipped, KernelgenError):
@@ -70,29 +69,18 @@ def failing_as(cause: str, package: Package) -> Iterator[None]:
         raise _raised(error, package, cause) from error
 
 
-@contextmanager
-def by_stock() -> Iterator[None]:
-    """The block runs stock code alone, so an error in it is not the package's."""
-    try:
-        yield
-    except (Skipped, Failed, KernelgenError):
-        raise
-    except Exception as error:
-        raise StockFailed(f"The stock model can't do this ({one_line(error)}).") from error
-
-
 def fail_on(problems: Sequence[str], cause: str = "") -> None:
     if distinct := list(dict.fromkeys(problems)):
         more = [f"... and {len(distinct) - 5} more."] * (len(distinct) > 5)
         raise Failed("\n".join(distinct[:5] + more), cause)
 
 
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def summary(what: str, *shares: float) -> str:
+    return f"{what}; the worst error is {max(shares):.0%} of its bound."
 
 
 class shared(Generic[T]):
-    """A cached property for set-up that several checks need. It remembers a verdict too."""
+    """A cached property for set-up that several checks need. It caches a failure or a skip too."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:
         self._make = make

@@ -1,13 +1,14 @@
 """The input and every parameter get the stock gradient, whichever of them are frozen."""
 
+from ..harness.cases import FEW, ONE, LayerCase, by_size
+from ..harness.layer_trial import try_all
 from ..harness.subject import Subject
-from ..harness.trial import FEW, ONE, Case, by_size, try_all
 
 
 def run(subject: Subject) -> str:
-    cases = by_size(subject, Case(grad=True))
+    cases = by_size(subject, LayerCase(grad=True))
     cases += [
-        (pair, Case(size, grad=True, frozen=frozen))
+        (pair, LayerCase(size, grad=True, frozen=frozen))
         for pair in subject.pairs
         for size in (ONE, FEW)
         for frozen in ("weights", "input")

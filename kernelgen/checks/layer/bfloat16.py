@@ -2,8 +2,8 @@
 
 import torch
 
+from ..harness.layer_trial import in_16_bits
 from ..harness.subject import Subject
-from ..harness.trial import in_16_bits
 from ..harness.verdict import Skipped
 
 

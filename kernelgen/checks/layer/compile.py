@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import one_line
+from ...compat.transformers import use_traceable_experts
+from ...core.errors import one_line
+from ..harness.cases import ONE, LayerCase, one_for_each_layer
+from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject
-from ..harness.trial import ONE, Case, Trial, one_for_each_layer, try_all
-from ..harness.verdict import Skipped, StockFailed
+from ..harness.verdict import Skipped
 
 _CAUSE = (
     "a graph break, or an op with no fake or a wrong one. Wrap the launch in "
@@ -25,7 +27,7 @@ def run(subject: Subject) -> str:
     # The second length makes the graph dynamic.
     kinds = [(ONE, half, False), ((2, 3), torch.float32, True), ((2, 5), torch.float32, True)]
     cases = [
-        (pair, Case(size, dtype, grad and pair.has_backward, note=backend))
+        (pair, LayerCase(size, dtype, grad and pair.has_backward, note=backend))
         for pair in pairs
         for size, dtype, grad in kinds
     ]
@@ -34,10 +36,11 @@ def run(subject: Subject) -> str:
         trial.reference  # noqa: B018  (if the stock module can't do this, stop here)
         if trial.case.size == ONE:
             torch.compiler.reset()
+        use_traceable_experts(trial.kernel)
         try:
             results = trial.run_kernel(call=_compiled(trial.kernel, backend)).results
         except Exception as error:
-            _excuse(trial, error, backend)
+            _skip_if_untestable(trial, error, backend)
             raise
         return trial.verify(results)
 
@@ -51,10 +54,11 @@ def _compiled(module: nn.Module, backend: str) -> Any:
     return torch.compile(module.forward, fullgraph=True, backend=backend)
 
 
-def _excuse(trial: Trial, error: Exception, backend: str) -> None:
-    if not trial.subject.gpu and "triton/runtime" in str(error).replace("\\", "/"):
+def _skip_if_untestable(trial: Trial, error: Exception, backend: str) -> None:
+    if not trial.setup.gpu and "triton/runtime" in str(error).replace("\\", "/"):
         raise Skipped("It needs a GPU: a launch under Triton's interpreter can't be traced.")
+    # It is no excuse that the stock module doesn't compile: the flag is the package's own claim.
     try:
-        trial.run(trial.stock, call=_compiled(trial.stock, backend))
+        torch.compile(torch.exp, backend=backend)(torch.ones(2, device=trial.setup.device))
     except Exception as own:
-        raise StockFailed(f"The stock module doesn't compile either ({one_line(own)}).") from own
+        raise Skipped(f"torch.compile doesn't work on this machine ({one_line(own)}).") from own

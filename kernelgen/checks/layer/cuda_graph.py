@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ...compare.tensors import tensors_in
+from ..harness.cases import MANY, ONE, SOME, LayerCase
+from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject
-from ..harness.tensors import tensors_in
-from ..harness.trial import MANY, ONE, SOME, Case, Trial, try_all
 from ..harness.verdict import Skipped, by_stock
 
 _CAUSE = "a wait for the GPU, such as .item(), or a launch that isn't on the current stream."
@@ -19,7 +20,9 @@ def run(subject: Subject) -> str:
     pairs = [pair for pair in subject.true_pairs if pair.can_compile]
     if not pairs:
         raise Skipped("No layer sets can_torch_compile, so compiled models won't capture them.")
-    cases = [(pair, Case(size, torch.bfloat16)) for size in (ONE, SOME, MANY) for pair in pairs]
+    cases = [
+        (pair, LayerCase(size, torch.bfloat16)) for size in (ONE, SOME, MANY) for pair in pairs
+    ]
     return try_all(subject, cases, _CAUSE, _replays)
 
 
@@ -37,10 +40,13 @@ def _replays(trial: Trial) -> float:
         activations = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
         values = [tensor.clone() for tensor in activations]
         trial.kernel(*args, **kwargs)  # compiles
-        with by_stock(), _never_waiting():
-            trial.stock(*args, **kwargs)
-        with _never_waiting():  # a plainer message than a failed capture's
-            trial.kernel(*args, **kwargs)
+        try:
+            with _never_waiting():  # gives a plainer message than a failed capture
+                trial.kernel(*args, **kwargs)
+        except RuntimeError:
+            with by_stock(), _never_waiting():  # leaves the case out if stock waits too
+                trial.stock(*args, **kwargs)
+            raise
         for tensor in activations:
             tensor.zero_()
         graph = torch.cuda.CUDAGraph()

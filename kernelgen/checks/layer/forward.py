@@ -1,9 +1,10 @@
 """Without gradients, in float32, each kernel gives the stock result at every size."""
 
+from ..harness.cases import LayerCase, by_size
+from ..harness.layer_trial import try_all
 from ..harness.subject import Subject
-from ..harness.trial import Case, by_size, try_all
 
 
 def run(subject: Subject) -> str:
     cause = "the maths, or a mask. In float32, `tl.dot` needs input_precision='ieee'."
-    return try_all(subject, by_size(subject, Case()), cause)
+    return try_all(subject, by_size(subject, LayerCase()), cause)

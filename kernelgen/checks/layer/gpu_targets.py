@@ -1,5 +1,6 @@
 """Without a GPU, the Triton kernels still compile for three of them."""
 
+from ..harness.compilation import Compilation
 from ..harness.subject import Subject
 from ..harness.verdict import Failed, Skipped, some
 from ..places import in_package
@@ -7,9 +8,11 @@ from ..places import in_package
 # The most that any of the targets has. A package may well pick smaller tiles on the others.
 SHARED_MEMORY = 227 * 1024
 
+start = Compilation
+
 
 def run(subject: Subject) -> str:
-    compilation = subject.compilation
+    compilation = subject.once(start)
     unfound = set()
     for (case, _, _), outcome in zip(compilation.work, compilation.outcomes(subject), strict=True):
         subject.step(case)

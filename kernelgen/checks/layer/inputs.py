@@ -1,8 +1,9 @@
 """A kernel writes to neither its input, nor its weights, nor the gradient that comes in."""
 
+from ...compare.tensors import Tensors, same_bits
+from ..harness.cases import main_paths
+from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject
-from ..harness.tensors import Tensors, same_bits
-from ..harness.trial import Trial, main_paths, try_all
 from ..harness.verdict import Failed
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..harness.pairs import with_first_tensor
+from ...compare.tensors import map_tensors, tensors_in
+from ..harness.cases import LayerCase, one_for_each_layer
+from ..harness.layer_trial import Trial, try_all
 from ..harness.resize import resized
 from ..harness.subject import Subject
-from ..harness.tensors import tensors_in
-from ..harness.trial import Case, Trial, one_for_each_layer, try_all
 from ..harness.verdict import Skipped, StockFailed
 
 WIDTH, INNER, ROWS, LAST = 256, 128, 2**23 + 16, 16
@@ -25,7 +25,7 @@ def run(subject: Subject) -> str:
         raise Skipped("The model sets the shapes that these layers take.")
     note = f"as the last of {ROWS:,} rows"
     cases = [
-        (pair, Case((1, LAST), torch.bfloat16, grad, "weights" if grad else None, note))
+        (pair, LayerCase((1, LAST), torch.bfloat16, grad, "weights" if grad else None, note))
         for grad in (False, True)
         for pair in pairs
     ]
@@ -39,14 +39,19 @@ def run(subject: Subject) -> str:
 
 def _last_rows(trial: Trial) -> float:
     def at_the_end(*args: Any, **kwargs: Any) -> torch.Tensor:
-        x = tensors_in((args, kwargs))[0]
-        rows = torch.nn.functional.pad(x.reshape(LAST, WIDTH), (0, 0, ROWS - LAST, 0))
-        shape = [ROWS if size == LAST else size for size in x.shape]
-        args, kwargs = with_first_tensor((args, kwargs), rows.view(shape))
+        shape = [ROWS if size == LAST else size for size in tensors_in((args, kwargs))[0].shape]
+
+        def padded(x: torch.Tensor) -> torch.Tensor:
+            rows = torch.nn.functional.pad(x.reshape(LAST, WIDTH), (0, 0, ROWS - LAST, 0))
+            return rows.view(shape)
+
+        args, kwargs = map_tensors(padded, (args, kwargs))
         y = trial.kernel(*args, **kwargs)
         return y.narrow(shape.index(ROWS), ROWS - LAST, LAST).clone()
 
     try:
         return trial.verify(trial.run_kernel(call=at_the_end).results)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # through the stable ABI it is no `torch.OutOfMemoryError`
+        if "out of memory" not in str(error):
+            raise
         raise StockFailed("The GPU hasn't enough free memory.") from None

@@ -4,11 +4,12 @@ import re
 
 import torch
 
-from ..harness.device_code import launched_by
+from ...compare.tensors import dtype_name
+from ..harness.cases import FEW, MANY, ONE, LayerCase
+from ..harness.launched import launched_by
+from ..harness.layer_trial import Trial
 from ..harness.pairs import Pair
 from ..harness.subject import Subject
-from ..harness.tensors import dtype_name
-from ..harness.trial import FEW, MANY, ONE, Case, Trial
 from ..harness.verdict import Failed, Skipped
 
 _SAYS_SO = re.compile(r"kernel|fall(s|ing)?.?back", re.I)
@@ -29,11 +30,7 @@ def run(subject: Subject) -> str:
     what = f"{idle[0][0].label} launches no kernel in {dtype_name(idle[0][1])}"
     if warned := _warnings_about(subject, {dtype_name(dtype) for _, dtype in idle}):
         return f"{what}, and warns: {warned[-1]}"
-    if (
-        not subject.gpu
-        and subject.package.project is None
-        and len(idle) == len(pairs) * len(dtypes)
-    ):
+    if not subject.gpu and not subject.package.generated and len(idle) == len(pairs) * len(dtypes):
         raise Skipped(f"{what}. It may keep its kernels for GPU tensors.")
     raise Failed(
         f"{what}, and gives no warning.", "a silent fall-back. Warn once, with the reason."
@@ -53,14 +50,14 @@ def _warnings_about(subject: Subject, dtypes: set[str]) -> list[str]:
 
 
 def _launches(pair: Pair, dtype: torch.dtype) -> bool:
-    subject = pair.models.subject
+    setup = pair.setup
     for size in (FEW, ONE, MANY):
-        trial = Trial(pair, Case(size, dtype))
-        if subject.gpu:
-            if launched_by(subject, trial.run_kernel):
+        trial = Trial(pair, LayerCase(size, dtype))
+        if setup.gpu:
+            if launched_by(setup, trial.run_kernel):
                 return True
             continue
-        with subject.interpreter.dry() as recorded:
+        with setup.interpreter.dry() as recorded:
             trial.run_kernel()
         if recorded:
             return True

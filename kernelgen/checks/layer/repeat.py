@@ -2,9 +2,10 @@
 
 import torch
 
+from ...compare.tensors import map_tensors, same_bits
+from ..harness.cases import main_paths
+from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject
-from ..harness.tensors import map_tensors, same_bits
-from ..harness.trial import Trial, main_paths, try_all
 from ..harness.verdict import Failed
 
 
@@ -29,7 +30,7 @@ def _repeats(trial: Trial) -> float:
             raise Failed(f"The {name} of the same call differs the second time.")
     trial.verify(again)
 
-    trial.subject.step(f"{trial.subject.case}, after the weights were updated")
+    trial.setup.step(f"{trial.setup.case}, after the weights were updated")
     with torch.no_grad():
         for parameter in (*trial.kernel.parameters(), *trial.stock.parameters()):
             parameter.mul_(-0.5)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from ...compare.tensors import map_tensors, tensors_in
+from ..harness.cases import ONE, SOME, LayerCase
+from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject
-from ..harness.tensors import map_tensors, tensors_in
-from ..harness.trial import ONE, SOME, Case, Trial, try_all
 
 _CAUSE = "the launch goes to the default stream, or to the current device."
 
@@ -17,7 +18,7 @@ def run(subject: Subject) -> str:
     if torch.cuda.device_count() > 1:
         tests["on a GPU that isn't the current one"] = _on_other_device
     cases = [
-        (pair, Case(size, torch.bfloat16, note=note))
+        (pair, LayerCase(size, torch.bfloat16, note=note))
         for note in tests
         for size in (ONE, SOME)
         for pair in subject.pairs

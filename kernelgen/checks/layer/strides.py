@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 
+from ..harness.cases import FEW, ONE, Change, LayerCase
+from ..harness.layer_trial import try_all
 from ..harness.subject import Subject
-from ..harness.trial import FEW, ONE, Case, Change, try_all
 
 
 def _in_larger(grow: dict[int, int], step: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -44,14 +45,14 @@ LAYOUTS: dict[str, Change] = {
 def run(subject: Subject) -> str:
     half = torch.bfloat16 if subject.gpu else torch.float16
     # The first case is plain, so that code compiled for an aligned tensor is there to be misused.
-    kinds = [Case(ONE), Case(FEW, half), Case(FEW, grad=True)]
+    kinds = [LayerCase(ONE), LayerCase(FEW, half), LayerCase(FEW, grad=True)]
     cases = list(kinds)
     for name, layout in LAYOUTS.items():
         cases += [replace(kind, note=f"input as {name}", layout=layout) for kind in kinds]
-        cases += [Case(grad=True, note=f"gradient as {name}", gradient=layout)]
+        cases += [LayerCase(grad=True, note=f"gradient as {name}", gradient=layout)]
     cases += [
-        Case((2, 1), note="input as x[:, -1:]", layout=LAYOUTS["x[:, 3:]"]),
-        Case(grad=True, note="the expanded gradient of y.sum()", gradient=_expanded),
+        LayerCase((2, 1), note="input as x[:, -1:]", layout=LAYOUTS["x[:, 3:]"]),
+        LayerCase(grad=True, note="the expanded gradient of y.sum()", gradient=_expanded),
     ]
     return try_all(
         subject,

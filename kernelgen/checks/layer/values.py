@@ -2,8 +2,9 @@
 
 import torch
 
+from ..harness.cases import FEW, ONE, Change, LayerCase
+from ..harness.layer_trial import try_all
 from ..harness.subject import Subject
-from ..harness.trial import FEW, ONE, Case, Change, try_all
 
 VALUES: dict[str, Change] = {
     "all zeros": torch.zeros_like,
@@ -22,7 +23,7 @@ IN_FLOAT32: dict[str, Change] = {
 def run(subject: Subject) -> str:
     dtypes = [torch.float32, torch.float16, *[torch.bfloat16] * subject.gpu]
     cases = [
-        (pair, Case(size, dtype, grad and pair.has_backward, note=note, values=values))
+        (pair, LayerCase(size, dtype, grad and pair.has_backward, note=note, values=values))
         for dtype in dtypes
         for note, values in (VALUES | IN_FLOAT32 if dtype == torch.float32 else VALUES).items()
         for size, grad in ((ONE, False), (FEW, True))

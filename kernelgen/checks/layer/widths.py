@@ -4,43 +4,69 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 import torch
 
+from ...core.errors import Refused
+from ...model.width import Asked
+from ..harness.cases import FEW, ONE, LayerCase, one_for_each_layer
+from ..harness.layer_trial import Trial, try_all
 from ..harness.pairs import Pair
 from ..harness.resize import resized
 from ..harness.subject import Subject
-from ..harness.trial import FEW, ONE, Case, Trial, one_for_each_layer, try_all
 from ..harness.verdict import Failed, Skipped, StockFailed
 
 # Each with the most that any other size of a parameter may be.
 WIDTHS = {1: 37, 7: 37, 576: 88, 4097: 37, 102_400: 5}
+ODD_WIDTHS = (1044, 37)  # a twin's hidden size and MLP width
 _REFUSALS = (ValueError, NotImplementedError, RuntimeError, AssertionError)
 
 
 def run(subject: Subject) -> str:
     pairs = one_for_each_layer([pair for pair in subject.pairs if pair.by_row])
-    if not pairs:
-        raise Skipped("The model sets the shapes that these layers take.")
     refused: set[int] = set()
+    others = _in_an_odd_twin(subject, refused)
+    if not (pairs or others):
+        raise Skipped("The model sets the shapes that these layers take.")
 
     def verify(trial: Trial) -> float | None:
         try:
             return trial.verify()
         except _REFUSALS as error:
-            if trial.pair in pairs or not _names_the_width(error, trial.pair.width):
+            widths = ODD_WIDTHS if trial.pair in others else [trial.pair.width]
+            named = [width for width in widths if _names_the_width(error, width)]
+            if trial.pair in pairs or not named:
                 raise
-            refused.add(trial.pair.width)
+            refused.update(named)
             return None
 
     cause = "a mask or a block size that assumes a friendly width. To refuse a width, name it."
-    detail = try_all(subject, _cases(pairs, refused), cause, verify)
+    in_twins = [(pair, case) for pair in others for case in _at(pair.width, pair.has_backward)]
+    detail = try_all(subject, chain(_cases(pairs, refused), in_twins), cause, verify)
     return detail + f" Refused by name: {', '.join(map(str, sorted(refused)))}." * bool(refused)
 
 
-def _cases(pairs: list[Pair], refused: set[int]) -> Iterator[tuple[Pair, Case]]:
+def _in_an_odd_twin(subject: Subject, refused: set[int]) -> list[Pair]:
+    """The layers that can't be rebuilt alone."""
+    if all(pair.by_row for pair in subject.pairs):
+        return []
+    hidden, inner = ODD_WIDTHS
+    for asked in (Asked(hidden, inner), Asked(None, inner)):  # the heads may not divide `hidden`
+        try:
+            with suppress(Refused, StockFailed):
+                pairs = subject.true_sizes.pairs_of_twin(asked, f"MLP width {inner}", bool)
+                return one_for_each_layer([pair for pair in pairs if not pair.by_row])
+        except Failed as failure:
+            if not (named := [w for w in ODD_WIDTHS if _names_the_width(failure.__cause__, w)]):
+                raise
+            refused.update(named)
+    return []
+
+
+def _cases(pairs: list[Pair], refused: set[int]) -> Iterator[tuple[Pair, LayerCase]]:
     for pair in pairs:
-        yield from ((pair, Case((1, 0), grad=grad)) for grad in (False, True))
+        yield from ((pair, LayerCase((1, 0), grad=grad)) for grad in (False, True))
     for width, inner in WIDTHS.items():
         for small in pairs:
             try:
@@ -53,11 +79,11 @@ def _cases(pairs: list[Pair], refused: set[int]) -> Iterator[tuple[Pair, Case]]:
                 refused.add(width)
 
 
-def _at(width: int, grad: bool) -> list[Case]:
+def _at(width: int, grad: bool) -> list[LayerCase]:
     if width > 10_000:  # the paths of inference take the interpreter too long
-        return [Case(FEW, grad=grad)]
+        return [LayerCase(FEW, grad=grad)]
     # At width one a norm's gradient is nothing but rounding.
-    return [Case(ONE), Case(FEW, grad=grad and width > 1), Case(FEW, torch.float16)]
+    return [LayerCase(ONE), LayerCase(FEW, grad=grad and width > 1), LayerCase(FEW, torch.float16)]
 
 
 def _names_the_width(error: BaseException | None, width: int) -> bool:

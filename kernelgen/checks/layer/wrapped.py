@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..harness.cases import main_paths
+from ..harness.layer_trial import Trial, try_all
 from ..harness.models import projections
 from ..harness.subject import Subject
-from ..harness.trial import Trial, main_paths, try_all
 from ..harness.verdict import Failed
 
 _CAUSE = (
@@ -59,16 +60,22 @@ def run(subject: Subject) -> str:
         (pair, replace(case, note=way, frozen="weights" if case.grad else None))
         for way in WAYS
         for pair, case in main_paths(subject)
-        if projections(pair.kernel) - {""}
+        if _wrappable(pair.kernel)
     ]
     if not cases:
         return "No layer holds a projection that an adapter could wrap."
     return try_all(subject, cases, _CAUSE, _calls_them)
 
 
+def _wrappable(layer: nn.Module) -> list[str]:
+    """Some routers extend `nn.Linear`, but return their choices and not a projection."""
+    paths = sorted(projections(layer) - {""})
+    return [path for path in paths if "Router" not in type(layer.get_submodule(path)).__name__]
+
+
 def _calls_them(trial: Trial) -> float:
     """Negate each projection's weights, and its output: only calling it gives the stock result."""
-    for path in sorted(projections(trial.kernel) - {""}):
+    for path in _wrappable(trial.kernel):
         with torch.no_grad():
             for parameter in trial.kernel.get_submodule(path).parameters():
                 parameter.neg_()

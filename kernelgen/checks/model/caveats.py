@@ -1,4 +1,4 @@
-"""What only Transformers could mend is found by trying it, and the card must then say so."""
+"""The card states each limit that Transformers puts on this package. They are found by trial."""
 
 import copy
 import re
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from kernels import Mode
 from transformers.monkey_patching import get_patch_mapping
 
-from ... import internals
-from ...card import find_snippet
-from ...patching import LocalKernelConfig, isolated
+from ...compat import transformers as internals
+from ...core.card import find_snippet
+from ...loading.patching import LocalKernelConfig, isolated
 from ..harness.models import projections
 from ..harness.pairs import layout_of
 from ..harness.subject import Subject
@@ -25,11 +25,15 @@ def run(subject: Subject) -> str:
     if find_snippet(subject.package.card) is None:
         raise Skipped(" ".join(["No card shows this mapping. It should say:", *dict(found)]))
     prose = " ".join(re.sub(r"```.*?```", "", subject.package.card, flags=re.S).split())
+    unsaid = {
+        what: words for what, words in found if not re.search(words.replace(" ", "."), prose, re.I)
+    }
+    if unsaid and subject.package.is_builders:  # `push` puts a skipped check's reason on the card
+        raise Skipped(" ".join(["CARD.md leaves out these limits:", *unsaid]))
     fail_on(
         [
             f"{what} The card never mentions {words.replace('|', ' or ')}."
-            for what, words in found
-            if not re.search(words.replace(" ", "."), prose, re.I)
+            for what, words in unsaid.items()
         ],
         "a line is missing from the card's limits.",
     )
@@ -43,10 +47,8 @@ def _left_in_the_process(subject: Subject) -> Iterator[Caveat]:
         before = copy.deepcopy(models.stock.can_record_outputs)
         config = LocalKernelConfig(subject.loadable, Mode.INFERENCE)
         model_class = subject.source.model_class
-        model = model_class.from_pretrained(
-            models.checkpoint, use_kernels=True, kernel_config=config
-        )
-        patched, rerouted = bool(get_patch_mapping()), model.can_record_outputs != before
+        model_class.from_pretrained(models.checkpoint, use_kernels=True, kernel_config=config)
+        patched, rerouted = bool(get_patch_mapping()), models.stock.can_record_outputs != before
     if patched:
         yield "Models loaded later in the same process get these layers too.", "process"
     if rerouted:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from kernels import Mode
 
-from ...card import Use
-from ..harness.device_code import launched_by
-from ..harness.pairs import find_sites, layout_of, without_cache
+from ...compare.tensors import cast, dtype_name
+from ...compare.whole_model import without_cache
+from ...core.card import Use
+from ..harness.launched import launched_by
+from ..harness.pairs import layout_of
 from ..harness.subject import Subject
-from ..harness.tensors import cast, dtype_name
 from ..harness.verdict import Failed, Skipped, fail_on, some
 
 
@@ -23,9 +24,11 @@ def run(subject: Subject) -> str:
         [f"The model never calls {use.layer}." for use in _uncalled(subject, model)],
         "its key matches no module that this model runs.",
     )
+    if not subject.replacements:
+        raise Skipped("The package has only a loss, which `loss` checks.")
     if reason := subject.why_kernels_cant_run():
         raise Skipped(f"Every layer is called, but {reason}")
-    with_code = [use for use, code in subject.device_code.items() if code]
+    with_code = [use for use in subject.replacements if subject.device_code[use]]
     if not with_code:
         return "Every layer is called. Each is plain PyTorch, with no device code to launch."
 
@@ -41,11 +44,11 @@ def _uncalled(subject: Subject, model: Any) -> list[Use]:
     called = set()
     subject.step("A forward pass")
     with ExitStack() as hooks:
-        for site in find_sites(model, subject.models):
+        for site in subject.models.sites(model):
             note = partial(lambda use, *_: called.add(use), site.use)
             hooks.enter_context(site.module.register_forward_pre_hook(note))
         _forward(subject, model, (1, 2), torch.float32)
-    return [use for use in subject.layers if use not in called]
+    return [use for use in subject.replacements if use not in called]
 
 
 def _require_launches(subject: Subject, model: Any, uses: Sequence[Use]) -> set[str]:
@@ -62,7 +65,7 @@ def _require_launches(subject: Subject, model: Any, uses: Sequence[Use]) -> set[
         return launched
     subject.step("")
     what = f"{waiting[0].layer} has device code, and launches none of it in {mode}."
-    if not subject.gpu and subject.package.project is None:
+    if not subject.gpu and not subject.package.generated:
         raise Skipped(f"{what} It may keep that for GPU tensors.")
     if model.training:
         raise Failed(what, "train() runs the Layout's own `forward`, which must launch it too.")

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from ...compare.sites import Site
+from ...compare.tensors import tensors_in
 from ...model import Call, watch
-from ..harness.pairs import Site, find_sites
 from ..harness.subject import Subject
-from ..harness.tensors import tensors_in
 from ..harness.verdict import fail_on
 
 
 def run(subject: Subject) -> str:
     models = subject.models
-    sites = find_sites(models.loaded[0], models)
+    sites = models.sites(models.loaded[0])
     counts = Counter(site.use for site in sites)
     fail_on(
         [f"{use.layer} replaces nothing." for use in subject.layers if not counts[use]],

@@ -3,9 +3,10 @@
 import psutil
 import torch
 
+from ...compare.whole_model import compare, translate
+from ...model.feed import find_feed, placed
 from ..harness.subject import Subject
-from ..harness.verdict import Skipped, StockFailed, failing_as
-from ..harness.whole import compare, summary
+from ..harness.verdict import Skipped, StockFailed, failing_as, summary
 
 # With kernels, stock, and a copy of the stock model on its way to float64.
 BYTES_A_PARAMETER = 4 + 4 + 12
@@ -21,16 +22,19 @@ def run(subject: Subject) -> str:
     free = torch.cuda.mem_get_info()[0] if subject.gpu else psutil.virtual_memory().available
     if needed > free:
         raise Skipped(
-            f"It needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free."
+            f"It needs {needed / 1e9:.2f} GB of memory, and {free / 1e9:.2f} GB are free."
         )
 
     name = subject.source.name
     subject.step(f"Loading {name}", timed=False)
     try:
-        stock = models.load_stock(checkpoint)
+        stock, loading = models.load_stock(checkpoint, output_loading_info=True)
     except StockFailed as error:
         raise Skipped(f"The weights of {name} can't be loaded. {error}") from None
     kernel = models.load(checkpoint)
+    # What the checkpoint lacks, such as a head, is drawn at random by each load.
+    drawn = {k: v for k, v in stock.state_dict().items() if k in loading["missing_keys"]}
+    kernel.load_state_dict(translate(kernel, stock, drawn), strict=False)
 
     def still_alive(*_: object) -> None:
         subject.step(f"{name}, prefill of 1x24 tokens, float32")
@@ -39,10 +43,9 @@ def run(subject: Subject) -> str:
         for path, module in model.named_modules():
             if path.rpartition(".")[2].isdigit():
                 module.register_forward_pre_hook(still_alive)
-    inputs = models.inputs(1, 24)
-    if "pixel_values" in inputs:
-        size = stock.config.image_size
-        inputs = {"pixel_values": torch.nn.functional.interpolate(inputs["pixel_values"], size)}
+    inputs = models.inputs(1, 24, media=False)
+    if models.twin.feed.needs_media:  # the twin's are smaller than the true model takes
+        inputs = placed(find_feed(stock).inputs(1, 24, subject.options.seed), stock)
     with failing_as("values that the twin doesn't have, or other widths.", subject.package):
         share = compare(kernel, stock, inputs)
     return subject.proved(summary(f"A prefill of {name} matches", share))

@@ -5,7 +5,7 @@ from ..harness.subject import Subject
 
 _CAUSE = (
     "each rank reads its slice of every part, so a plain `Concatenate` interleaves a merged "
-    "weight. Use `ConcatenateRows` from the package's conversion.py."
+    "weight. Use `ConcatenateRows` from the package's _support/conversion.py."
 )
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from ...compare.tensors import Tensors
+from ...compare.whole_model import OUTPUT, compare, gradients_in, named, with_gradients
 from ...model.quiet import own_randomness
 from ..harness.subject import Subject
-from ..harness.tensors import Tensors
-from ..harness.training import gradients_in, has_backward, named, with_gradients
-from ..harness.verdict import Skipped, by_stock, failing_as
-from ..harness.whole import OUTPUT, compare, summary
+from ..harness.training import has_backward
+from ..harness.verdict import Skipped, by_stock, failing_as, summary
 
 _CAUSE = (
     "the kernel reads `child.weight`, which leaves the adapter out. Read it only from a plain "

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..harness.pairs import without_cache
+from ...compare.whole_model import compare, without_cache
 from ..harness.subject import Subject
 from ..harness.training import require_stock_checkpoint
-from ..harness.verdict import Skipped, by_stock, failing_as
-from ..harness.whole import compare, summary
+from ..harness.verdict import Skipped, by_stock, failing_as, summary
 
 _CAUSE = (
     "an offloaded layer has its weights only while it is being called. Call a hooked child as a "

@@ -3,31 +3,51 @@
 import ast
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from kernels import Metadata
 
 from ..harness.subject import Subject
-from ..harness.verdict import fail_on
+from ..harness.verdict import Skipped, fail_on
+from ..places import source_name
 
-# `standalone` proves that Transformers is needed only once Transformers is the caller.
-_ALWAYS_THERE = {"torch", "triton", "typing_extensions", "kernels", "transformers"}
-_IMPORTED_AS = {"nvidia-cutlass-dsl": "cutlass"}
+# Transformers is allowed here: the `standalone` check proves that the package imports without it.
+_ALWAYS_THERE = {"torch", "triton", "typing_extensions", "kernels", "packaging", "transformers"}
+_IMPORTED_AS = {"nvidia-cutlass-dsl": ["cutlass", "cuda"]}
 _CATCHES_IMPORT_ERROR = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 
 
 def run(subject: Subject) -> str:
-    metadata = Metadata.read_from_file(subject.variants[0] / "metadata.json")
-    declared = {_IMPORTED_AS.get(name, name.replace("-", "_")) for name in metadata.python_depends}
+    variants = [Metadata.read_from_file(variant / "metadata.json") for variant in subject.variants]
+    metadata, needs = variants[0], {name for each in variants for name in each.python_depends}
+    declared = {each for name in needs for each in _IMPORTED_AS.get(name, [name.replace("-", "_")])}
     allowed = sys.stdlib_module_names | _ALWAYS_THERE | declared
-    problems = []
+    problems, optional = [], set()
     for file, tree in subject.sources:
         for line, name, guarded in _absolute_imports(tree):
             if name == metadata.name.python_name:
                 problems.append(f"{file}:{line} imports its own package by name.")
             elif name == "kernelgen" or not (name in allowed or guarded):
-                problems.append(f"{file}:{line} imports {name}, which a user may not have.")
+                if subject.package.is_builders and not _runs_on_load(subject, file, tree, line):
+                    optional.add(name)
+                else:
+                    problems.append(f"{file}:{line} imports {name}, which a user may not have.")
     fail_on(problems, "an absolute import. Write `from . import x`, or guard it with try/except.")
+    if optional:
+        names = ", ".join(sorted(optional))
+        raise Skipped(f"Code that doesn't run on loading imports {names}, which a user may lack.")
     return f"{len(subject.sources)} files import only each other and what every user has."
+
+
+def _runs_on_load(subject: Subject, file: str, tree: ast.Module, line: int) -> bool:
+    """Vendored libraries import their optional back ends late, or in files that nothing loads."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    if any(node.lineno <= line <= (node.end_lineno or 0) for node in functions):
+        return False
+    own = f"{subject.module.__name__}."
+    loaded = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith(own)]
+    paths = filter(None, (getattr(module, "__file__", None) for module in loaded))
+    return file in {source_name(subject.package, Path(path)) for path in paths}
 
 
 def _absolute_imports(node: ast.AST, guarded: bool = False) -> Iterator[tuple[int, str, bool]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernels import Metadata
 
-from ...errors import one_line
+from ...core.errors import one_line
 from ..harness.subject import Subject
 from ..harness.verdict import Failed, fail_on
 

@@ -28,7 +28,7 @@ def run(subject: Subject) -> str:
 
 
 def _fixed_start(node: ast.AST, tree: ast.Module) -> str:
-    """The text that `node` starts with, as far as the source alone says."""
+    """The literal text that the string `node` starts with, if the source shows one."""
     if isinstance(node, ast.Name):
         for statement in tree.body:
             if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == node.id:

@@ -1,4 +1,4 @@
-"""Each layer and its Layout obey the rules that are enforced late, or not at all."""
+"""Each layer and its Layout follow the loader's rules, which it checks late or not at all."""
 
 import inspect
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ...card import Use
+from ...compat.kernels import is_placeholder
+from ...core.card import Use
 from ..harness.pairs import layout_of
 from ..harness.subject import Subject
 from ..harness.verdict import fail_on
@@ -37,7 +38,7 @@ def _problems(use: Use, layer: Any) -> Iterator[str]:
     if layout is None:
         if not isinstance(use.key, str):
             yield f"A fusion needs a class named exactly {name}Layout, in the same file as {name}."
-    elif "forward" not in vars(layout) or layout.forward.__code__.co_name == "_noop_forward":
+    elif "forward" not in vars(layout) or is_placeholder(layout.forward):
         yield (
             f"{name}Layout has no `forward` of its own. train() runs that one, and the one that "
             "Transformers puts in its place returns None."

@@ -5,19 +5,21 @@ A kernel class holds only `forward`. Its `...Layout`, if it has one, owns the pa
 
 from torch import Tensor, nn
 
-from .layout import join_model, merged_linear
+from ._support.imports import note_import_error
+from ._support.layout import join_model, merged_linear
 from .mlp import activation_name, project
 from .norm_mlp import norm_project
 
 try:
     from transformers import WeightConverter
-    from transformers.conversion_mapping import WeightRenaming
+    from transformers.core_model_loading import WeightRenaming
 
-    from .conversion import ConcatenateRows
+    from ._support.conversion import ConcatenateRows
 
     HAS_TRANSFORMERS = True
 except ImportError:  # the package has to import without Transformers
     HAS_TRANSFORMERS = False
+    note_import_error()
 
 
 class RMSNormMLP(nn.Module):
@@ -43,7 +45,7 @@ class RMSNormMLPLayout(nn.Module):
     """Built in place of `post_attention_layernorm`. Owns the parameters of both."""
 
     if HAS_TRANSFORMERS:
-        # Literal patterns only: saving runs these rules backwards.
+        # Use literal names, not regexes: `save_pretrained` runs these rules in reverse.
         conversion_mapping = (
             WeightRenaming("post_attention_layernorm.weight", "post_attention_layernorm.scale"),
             WeightConverter(
@@ -65,7 +67,7 @@ class RMSNormMLPLayout(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The stock name, which Transformers reads."""
+        """An alias under the stock name, because Transformers reads it."""
         return self.scale
 
     forward = RMSNormMLP.forward  # `train()` runs the Layout's own forward

@@ -26,13 +26,22 @@ jobs:
     runs-on: ${{ vars.KERNEL_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
 
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
+
+      # The Hub asks for binaries that load on manylinux_2_28, and the runner's g++ is too new.
+      - name: Install a toolchain for CUDA
+        run: |
+          grep -qiE '^\s*backend\s*=\s*\W*cuda' kernelgen.toml || exit 0
+          "${CONDA:+$CONDA/bin/}conda" create --yes --prefix "$RUNNER_TEMP/toolchain" \
+            --override-channels --channel conda-forge gxx_linux-64=13 sysroot_linux-64=2.28
+          echo "CXX=$RUNNER_TEMP/toolchain/bin/x86_64-conda-linux-gnu-g++" >> "$GITHUB_ENV"
+          echo "KERNELGEN_EXTRA=[cuda]" >> "$GITHUB_ENV"
 
       - name: Install kernelgen
         env:
@@ -42,7 +51,7 @@ jobs:
             echo "::error::Set the repository variable KERNELGEN_GIT_URL to kernelgen's git URL."
             exit 1
           fi
-          python -m pip install pytest "kernelgen @ git+${KERNELGEN_GIT_URL#git+}"
+          python -m pip install --no-cache-dir pytest "kernelgen$KERNELGEN_EXTRA @ git+${KERNELGEN_GIT_URL#git+}"
 
       - name: Test
         run: |

@@ -6,15 +6,17 @@ A kernel class holds only `forward`. Its `...Layout`, if it has one, owns the pa
 import torch
 from torch import Tensor, nn
 
-from .norm import norm
-from .stock_names import accept_stock_names
+from ._support.imports import note_import_error
+from ._support.stock_names import accept_stock_names
+from .rms_norm import rms_norm
 
 try:
-    from transformers.conversion_mapping import WeightRenaming
+    from transformers.core_model_loading import WeightRenaming
 
     HAS_TRANSFORMERS = True
 except ImportError:  # the package has to import without Transformers
     HAS_TRANSFORMERS = False
+    note_import_error()
 
 
 class CustomRMSNorm(nn.Module):
@@ -24,14 +26,14 @@ class CustomRMSNorm(nn.Module):
     can_torch_compile = True
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return norm(hidden_states, self.scale, None, self.variance_epsilon, cast_first=True)
+        return rms_norm(hidden_states, self.scale, self.variance_epsilon, cast_first=True)
 
 
 class CustomRMSNormLayout(nn.Module):
     """Built in place of `Qwen3RMSNorm`. Owns the parameters."""
 
     if HAS_TRANSFORMERS:
-        # Literal patterns only: saving runs these rules backwards.
+        # Use literal names, not regexes: `save_pretrained` runs these rules in reverse.
         conversion_mapping = (WeightRenaming("norm.weight", "norm.scale"),)
 
     def __init__(self, hidden_size, eps: float = 1e-06) -> None:
@@ -42,7 +44,7 @@ class CustomRMSNormLayout(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The stock name, which Transformers reads."""
+        """An alias under the stock name, because Transformers reads it."""
         return self.scale
 
     forward = CustomRMSNorm.forward  # `train()` runs the Layout's own forward

@@ -4,10 +4,10 @@ from typing import Any, Optional
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .. import backend
-from ..runtime import contiguous, needs_grad, opaque, use_kernel
+from .._support import backend
+from .._support.autograd import backward_or_reference
+from .._support.runtime import contiguous, needs_grad, opaque, use_kernel
 from . import reference
 
 if backend.AVAILABLE:
@@ -52,12 +52,12 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, up: Optional[Tensor], activation: str, gated: bool) -> Tensor:
         ctx.save_for_backward(x, up)
-        ctx.variant = activation, gated
+        ctx.settings = activation, gated
         return _activation_forward(x, up, activation, gated)
 
     @staticmethod
-    @once_differentiable
+    @backward_or_reference(lambda x, up, name, gated: reference.activate(x, name, up, gated))
     def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
         x, up = ctx.saved_tensors
-        grads = _activation_backward(dy, x, up, *ctx.variant)
+        grads = _activation_backward(dy, x, up, *ctx.settings)
         return grads[0], None if up is None else grads[1], None, None

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Launch, cdiv
+from .._support.launch import Launch, cdiv
 
 
 @triton.jit
 def logistic(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The sigmoid and its derivative, with no overflow and no `1 - sigmoid` to cancel."""
+    """The sigmoid and its derivative. It avoids overflow, and the rounding in `1 - sigmoid`."""
     # `exp2` and `rsqrt` are one instruction each. `exp` and a division add range checks.
     small = tl.exp2(-1.4426950408889634 * tl.abs(u))
     large = tl.rsqrt((1 + small) * (1 + small))
@@ -22,7 +22,7 @@ def logistic(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Every activation here is `x * share(x)`. The compiler drops the slope where it is unused."""
+    """The activation, written as `x * share(x)`, and its derivative, which is free if unused."""
     if ACTIVATION == "silu":
         share, growth = logistic(x)
     elif ACTIVATION == "gelu":
@@ -52,7 +52,7 @@ def locate(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's offsets into the input and into the output, and which of them exist."""
+    """This program's offsets into the input and into the output, and their mask."""
     across = (WIDTH + BLOCK_COLS - 1) // BLOCK_COLS
     row = (tl.program_id(0) // across).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     col = (tl.program_id(0) % across) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
@@ -86,6 +86,7 @@ def activation_backward(
     up_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     dup_ptr: tl.tensor,
+    y_ptr: tl.tensor,
     rows: int,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -98,9 +99,13 @@ def activation_backward(
     gate = tl.load(x_ptr + source, mask=mask, other=0.0).to(tl.float32)
     value, slope = value_and_slope(gate, ACTIVATION)
     if up_ptr is not None:
-        slope *= tl.load(up_ptr + source + GATED * WIDTH, mask=mask, other=0.0).to(tl.float32)
+        up = tl.load(up_ptr + source + GATED * WIDTH, mask=mask, other=0.0).to(tl.float32)
         tl.store(dup_ptr + source + GATED * WIDTH, dy * value, mask=mask)
+        value, slope = value * up, slope * up
     tl.store(dx_ptr + source, dy * slope, mask=mask)
+    if y_ptr is not None:
+        tl.debug_barrier()  # every thread has read dy, which y may overwrite
+        tl.store(y_ptr + target, value, mask=mask)
 
 
 def forward(x: Tensor, up: Optional[Tensor], activation: str, gated: bool) -> Tensor:
@@ -110,12 +115,20 @@ def forward(x: Tensor, up: Optional[Tensor], activation: str, gated: bool) -> Te
 
 
 def backward(
-    dy: Tensor, x: Tensor, up: Optional[Tensor], activation: str, gated: bool
+    dy: Tensor,
+    x: Tensor,
+    up: Optional[Tensor],
+    activation: str,
+    gated: bool,
+    y: Optional[Tensor] = None,
 ) -> list[Tensor]:
-    """The gradients of `x`, and of `up` if it is a tensor of its own."""
+    """The gradients of `x`, and of `up` if it is a tensor of its own.
+
+    `y`, which may be `dy`, gets the forward's result again, so that nobody has to keep that.
+    """
     dx = torch.empty_like(x)
     dup = None if up is None else torch.empty_like(up)
-    tensors = (dy, x, x, dx, dx) if gated else (dy, x, up, dx, dup)
+    tensors = (dy, x, x, dx, dx, y) if gated else (dy, x, up, dx, dup, y)
     _run(activation_backward, dy, activation, gated, tensors)
     return [dx] if dup is None else [dx, dup]
 

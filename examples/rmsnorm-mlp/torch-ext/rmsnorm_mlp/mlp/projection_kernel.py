@@ -1,185 +1,32 @@
-"""`activation(x @ gate.T) * (x @ up.T)` in Triton, for inference. Inputs are contiguous.
+"""`activation(x @ gate.T) * (x @ up.T)` in Triton. Inputs are contiguous.
 
-One row is a stream over the weights. A few rows, or very many, go to the tensor cores with the
-activation applied before the store. cuBLAS takes whatever `tuning.py` has no settings for.
+One row is a matrix-vector product, limited by reading the weights. A few rows, or many, use
+the tensor cores, with the activation applied before the store. Other sizes go to cuBLAS:
+`tuning.py` decides which.
 """
 
 import functools
-from typing import Optional
+from collections.abc import Sequence
+from typing import Any, Optional
 
-import triton
-import triton.language as tl
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..launch import Launch, cdiv, processor_count, take_turn
+from .._support.launch import Launch, cdiv, processor_count
 from . import activation_kernel, tuning
-from .activation_kernel import value_and_slope
+from .matmul_kernels import project_few, project_many, project_row, project_tiles
 
-
-@triton.jit
-def finish(
-    y: tl.tensor,
-    up: tl.tensor,
-    bias_ptr: tl.tensor,
-    n: tl.tensor,
-    N: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-) -> tl.tensor:
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + n, mask=n < N, other=0.0).to(tl.float32)
-        if GATED:
-            up += tl.load(bias_ptr + N + n, mask=n < N, other=0.0).to(tl.float32)
-    if ACTIVATION is not None:
-        y, _ = value_and_slope(y, ACTIVATION)
-    if GATED:
-        y *= up
-    return y
-
-
-@triton.jit
-def project_row(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    eps: float,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    OFFSET: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """With `scale_ptr`, `x` goes through RMSNorm first: its divisor is applied to the sums."""
-    take_turn(OVERLAP)
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    weight_rows = weight_ptr + n[:, None].to(tl.int64) * K
-    y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
-    for first in range(0, K, BLOCK_K):
-        k = first + tl.arange(0, BLOCK_K)[None, :]
-        mask = (n[:, None] < N) & (k < K)
-        weight = tl.load(weight_rows + k, mask=mask, other=0.0)
-        if GATED:
-            up_weight = tl.load(weight_rows + N * K + k, mask=mask, other=0.0)
-        x = tl.load(x_ptr + k, mask=k < K, other=0.0).to(tl.float32)
-        if scale_ptr is not None:
-            squares += x * x
-            x *= OFFSET + tl.load(scale_ptr + k, mask=k < K, other=0.0).to(tl.float32)
-        y += x * weight.to(tl.float32)
-        if GATED:
-            up += x * up_weight.to(tl.float32)
-
-    rstd = 1.0
-    if scale_ptr is not None:
-        rstd = tl.rsqrt(tl.sum(squares) / K + eps)
-    y = finish(tl.sum(y, 1) * rstd, tl.sum(up, 1) * rstd, bias_ptr, n, N, ACTIVATION, GATED)
-    tl.store(y_ptr + n, y, mask=n < N)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def project_few(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    rows: int,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SPLIT: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Up to 16 rows. Where outputs are too few to go round, `SPLIT` warps share each sum."""
-    take_turn(OVERLAP)
-    m = tl.arange(0, 16)[:, None]
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    across, down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
-    y = tl.zeros((16, BLOCK_N), tl.float32)
-    if SPLIT > 1:
-        part = tl.arange(0, SPLIT)[:, None, None] * BLOCK_K
-        across, down = part + across, part + down
-        y = tl.zeros((SPLIT, 16, BLOCK_N), tl.float32)
-    up = tl.zeros_like(y)
-    for first in range(0, K, SPLIT * BLOCK_K):
-        k = first + across
-        x = tl.load(x_ptr + m * K + k, mask=(m < rows) & (k < K), other=0.0)
-        weights = weight_ptr + n.to(tl.int64) * K + first + down
-        mask = (n < N) & (first + down < K)
-        y = tl.dot(x, tl.load(weights, mask=mask, other=0.0), y)
-        if GATED:
-            up = tl.dot(x, tl.load(weights + N * K, mask=mask, other=0.0), up)
-    if SPLIT > 1:
-        y, up = tl.sum(y, 0), tl.sum(up, 0)
-    y = finish(y, up, bias_ptr, n, N, ACTIVATION, GATED)
-    tl.store(y_ptr + m * N + n, y, mask=(m < rows) & (n < N))
-
-
-@triton.jit(do_not_specialize=["rows"])
-def project_many(
-    x_tiles: tl.tensor,
-    weight_tiles: tl.tensor,
-    bias_ptr: tl.tensor,
-    y_tiles: tl.tensor,
-    rows: int,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr,
-) -> None:
-    """A gated projection on Hopper. Programs stay resident, so loads overlap the activation.
-
-    No `take_turn` here: an early start slows a whole model's prefill by more than it saves.
-    """
-    across, down = tl.cdiv(N, BLOCK), tl.cdiv(rows, BLOCK)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        # Tiles go in bands of rows. A band stays in L2, and reads the weights once.
-        band, place = tile // (BAND * across), tile % (BAND * across)
-        height = tl.minimum(down - BAND * band, BAND)
-        m, n = (BAND * band + place % height) * BLOCK, place // height * BLOCK
-        both = tl.zeros((BLOCK, 2 * BLOCK), tl.float32)
-        for k in range(0, K, BLOCK_K):
-            weights = weight_tiles.load([0, n, k]).reshape(2 * BLOCK, BLOCK_K)
-            both = tl.dot(x_tiles.load([m, k]), weights.T, both)
-        y, up = both.reshape(BLOCK, 2, BLOCK).permute(0, 2, 1).split()
-        y = finish(y, up, bias_ptr, n + tl.arange(0, BLOCK)[None, :], N, ACTIVATION, True)
-        y_tiles.store([m, n], y.to(y_tiles.dtype))
+Layers = Sequence[Any]  # the weight and the bias, or None, of each layer in turn
+Plan = tuple[Launch, int, int]  # with the number of its programs, and the output's width
+_ABSENT = (None,) * 4
 
 
 def forward(
     x: Tensor, weight: Tensor, bias: Optional[Tensor], activation: Optional[str], gated: bool
 ) -> Tensor:
-    outputs, k = weight.shape
-    n, rows = outputs // (1 + gated), x.numel() // k
-    if rows == 1:
-        return forward_row(x, weight, bias, activation, gated)
-    if x.element_size() == 2 and rows > 0:
-        device = x.get_device()
-        if rows <= 16 and (launch := _few_launch(n, k, activation, gated, device)):
-            y = x.new_empty((*x.shape[:-1], n))
-            launch(cdiv(n, launch.settings["BLOCK_N"]), (x, weight, bias, y), rows)
-            return y
-        aligned = x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
-        if gated and aligned and tuning.fills_the_card(rows, n, k, device):
-            return _forward_many(x, weight, bias, activation)
-        if gated and activation is not None and tuning.wants_halves(rows, k):
-            biases = (None, None) if bias is None else bias.chunk(2)
-            gate, up = (F.linear(x, *half) for half in zip(weight.chunk(2), biases))
-            return activation_kernel.forward(gate, up, activation, False)
-    y = F.linear(x, weight, bias)
-    return y if activation is None else activation_kernel.forward(y, None, activation, gated)
+    return forward_layers(x, (weight, bias), activation, gated)
 
 
 def forward_row(
@@ -193,47 +40,202 @@ def forward_row(
     offset: float = 0.0,
 ) -> Tensor:
     """`forward` for one row, which goes through RMSNorm first if there is a `scale`."""
-    outputs, k = weight.shape
-    n = outputs // (1 + gated)
-    y = x.new_empty((*x.shape[:-1], n))
-    launch = _row_launch(n, k, activation, gated, offset)
-    launch(cdiv(n, launch.settings["BLOCK_N"]), (x, weight, bias, scale, y), eps)
-    return y
+    return forward_layers(x, (weight, bias), activation, gated, None, 1.0, scale, eps, offset)
 
 
-def _forward_many(
-    x: Tensor, weight: Tensor, bias: Optional[Tensor], activation: Optional[str]
+def forward_layers(
+    x: Tensor,
+    layers: Layers,
+    activation: Optional[str],
+    gated: bool,
+    residual: Optional[Tensor] = None,
+    gain: float = 1.0,
+    scale: Optional[Tensor] = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
 ) -> Tensor:
-    outputs, k = weight.shape
-    n, rows = outputs // 2, x.numel() // k
-    block, block_k = tuning.MANY["BLOCK"], tuning.MANY["BLOCK_K"]
-    y = x.new_empty((*x.shape[:-1], n))
-    tiles = (
-        TensorDescriptor(x, [rows, k], [k, 1], [block, block_k]),
-        TensorDescriptor(weight, [2, n, k], [n * k, k, 1], [2, block, block_k]),
-        bias,
-        TensorDescriptor(y, [rows, n], [n, 1], [block, block]),
-    )
-    _many_launch(n, k, activation)(processor_count(x.get_device()), tiles, rows)
+    """With a `residual`, this gives `residual + gain * y`. A `scale` is for one row only.
+
+    All of `layers` have a bias, or none has.
+    """
+    *leading, k = x.shape
+    rows = x.numel() // k
+    sizes = tuple([weight.shape[0] for weight in layers[::2]])
+    if rows == 1:
+        launch, programs, width = row_plan(sizes, k, activation, gated, gain, offset)
+        y = x.new_empty(*leading, width)
+        launch(programs, (x, scale, residual, y, *layers, *_ABSENT)[:10], eps)
+        return y
+    plan = None
+    # `project_tiles` only gains where cuBLAS takes several calls, and loses to `project_many`.
+    if rows <= 16 or residual is not None or (len(sizes) > 1 and not gated):
+        plan = _rows_plan(rows, sizes, k, x.element_size(), activation, gated, gain, x.get_device())
+    if plan is None:
+        if residual is not None:
+            return added(x, layers[0], layers[1], residual, gain)
+        return _forward_rows(x, layers, activation, gated)
+    launch, programs, width = plan
+    y = x.new_empty(*leading, width)
+    if launch.kernel is project_few:
+        launch(programs, (x, residual, y, *layers, *_ABSENT)[:9], rows)
+    else:
+        launch(programs, (x, residual, y, None, *layers, *_ABSENT)[:10], 0, rows)
     return y
 
 
-@functools.cache
-def _row_launch(n: int, k: int, activation: Optional[str], gated: bool, offset: float) -> Launch:
-    tile = tuning.row_settings(k, gated)
-    return Launch(project_row, N=n, K=k, ACTIVATION=activation, GATED=gated, OFFSET=offset, **tile)
+def forward_keeping(
+    x: Tensor, layers: Layers, activation: str, gated: bool
+) -> tuple[Tensor, Tensor]:
+    """The result for training, and the layers' outputs side by side before the activation."""
+    *leading, k = x.shape
+    rows = x.numel() // k
+    sizes = tuple([weight.shape[0] for weight in layers[::2]])
+    plan = _rows_plan(rows, sizes, k, x.element_size(), activation, gated, 1.0, x.get_device())
+    if plan is None or plan[0].kernel is project_few:
+        wide = side_by_side(x, joined(x, layers))
+        return activation_kernel.forward(wide, None, activation, gated), wide
+    launch, programs, width = plan
+    y, wide = x.new_empty(*leading, width), x.new_empty(*leading, sum(sizes))
+    apart = _apart(layers) if gated else 0
+    launch(programs, (x, None, y, wide, *layers, *_ABSENT)[:10], apart, rows)
+    return y, wide
+
+
+def added(
+    x: Tensor, weight: Tensor, bias: Optional[Tensor], residual: Tensor, gain: float
+) -> Tensor:
+    """`residual + gain * linear(x)`. cuBLAS's epilogue can add the bias or the residual."""
+    if bias is not None:
+        return torch.add(residual, F.linear(x, weight, bias), alpha=gain)
+    n, k = weight.shape
+    y = torch.empty_like(residual)
+    torch.addmm(residual.view(-1, n), x.view(-1, k), weight.T, alpha=gain, out=y.view(-1, n))
+    return y
+
+
+def joined(x: Tensor, layers: Layers) -> Layers:
+    """The layers concatenated into one, if that is faster for `x`. Otherwise, as they are."""
+    weights, biases = layers[::2], layers[1::2]
+    rows, size = x.numel() // x.shape[-1], sum([weight.numel() for weight in weights])
+    if not tuning.wants_one_matmul(rows, size, len(weights)):
+        return layers
+    return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
+
+
+def side_by_side(x: Tensor, layers: Layers) -> Tensor:
+    """The layers' outputs in one tensor. cuBLAS writes each straight into its columns."""
+    if len(layers) == 2:
+        return F.linear(x, *layers)
+    weights, biases = layers[::2], layers[1::2]
+    sizes = [weight.shape[0] for weight in weights]
+    flat, y = x.view(-1, x.shape[-1]), x.new_empty(*x.shape[:-1], sum(sizes))
+    for weight, bias, out in zip(
+        weights, biases, y.view(-1, sum(sizes)).split_with_sizes(sizes, 1)
+    ):
+        if bias is None:
+            torch.mm(flat, weight.T, out=out)
+        else:
+            torch.addmm(bias, flat, weight.T, out=out)
+    return y
+
+
+def _forward_rows(x: Tensor, layers: Layers, activation: Optional[str], gated: bool) -> Tensor:
+    weight, bias = layers[:2]
+    if len(layers) == 2 and activation is None and not gated:
+        return F.linear(x, weight, bias)
+    k, apart = x.shape[-1], len(layers) == 4
+    rows = x.numel() // k
+    if gated and x.element_size() == 2:
+        n = weight.shape[0] // (2 - apart)
+        if tuning.fills_the_card(rows, n, k, x.get_device()) and _fit_descriptors(x, layers):
+            return _forward_many(x, layers, activation, n)
+        if not apart and activation is not None and tuning.wants_halves(rows, k):
+            biases = (None, None) if bias is None else bias.chunk(2)
+            layers, apart = [t for half in zip(weight.chunk(2), biases) for t in half], True
+    if gated and apart and activation is not None:
+        gate, up = F.linear(x, *layers[:2]), F.linear(x, *layers[2:])
+        return activation_kernel.forward(gate, up, activation, False)
+    y = side_by_side(x, joined(x, layers))
+    return y if activation is None else activation_kernel.forward(y, None, activation, gated)
+
+
+def _forward_many(x: Tensor, layers: Layers, activation: Optional[str], n: int) -> Tensor:
+    """One descriptor spans gate and up, wherever they lie. With two, it takes 30% longer."""
+    gate, bias, up, up_bias = (*layers, *_ABSENT)[:4]
+    k = x.shape[-1]
+    rows = x.numel() // k
+    block, block_k = tuning.MANY["BLOCK"], tuning.MANY["BLOCK_K"]
+    y = x.new_empty(*x.shape[:-1], n)
+    apart = _apart(layers)
+    lower = up if apart < 0 else gate
+    weight_tiles = TensorDescriptor(lower, [2, n, k], [abs(apart), k, 1], [2, block, block_k])
+    x_tiles = TensorDescriptor(x, [rows, k], [k, 1], [block, block_k])
+    y_tiles = TensorDescriptor(y, [rows, n], [n, 1], [block, block])
+    tiles = x_tiles, weight_tiles, bias, up_bias, y_tiles
+    _many_launch(n, k, activation, apart < 0)(processor_count(x.get_device()), tiles, rows)
+    return y
+
+
+def _apart(layers: Layers) -> int:
+    """The elements, of two bytes each, from the start of the gate's weight to that of up's."""
+    if len(layers) == 2:
+        return layers[0].numel() // 2
+    return (layers[2].data_ptr() - layers[0].data_ptr()) // 2
+
+
+def _fit_descriptors(x: Tensor, layers: Layers) -> bool:
+    """Whether these are aligned, and the weights near enough for a descriptor's stride."""
+    gap = abs(2 * _apart(layers))
+    return 0 < gap < 2**40 and (x.data_ptr() | layers[0].data_ptr() | gap) % 16 == 0
+
+
+def _plan(kernel: Any, sizes: tuple[int, ...], gated: bool, **settings: Any) -> Plan:
+    n, n2, n3 = (sum(sizes) // 2, 0, 0) if gated else (*sizes, 0, 0)[:3]
+    programs = sum(cdiv(size, settings["BLOCK_N"]) for size in (n, n2, n3))
+    return _launch(kernel, N=n, N2=n2, N3=n3, GATED=gated, **settings), programs, n + n2 + n3
+
+
+_launch = functools.cache(Launch)
 
 
 @functools.cache
-def _few_launch(
-    n: int, k: int, activation: Optional[str], gated: bool, device: int
-) -> Optional[Launch]:
-    tile = tuning.few_settings(n, k, gated, device)
+def row_plan(
+    sizes: tuple[int, ...],
+    k: int,
+    activation: Optional[str],
+    gated: bool,
+    gain: float,
+    offset: float,
+) -> Plan:
+    variant = {"K": k, "ACTIVATION": activation, "GAIN": gain, "OFFSET": offset}
+    return _plan(project_row, sizes, gated, **variant, **tuning.row_settings(sum(sizes), k, gated))
+
+
+@functools.lru_cache(maxsize=4096)
+def _rows_plan(
+    rows: int,
+    sizes: tuple[int, ...],
+    k: int,
+    itemsize: int,
+    activation: Optional[str],
+    gated: bool,
+    gain: float,
+    device: int,
+) -> Optional[Plan]:
+    """None where `project_many` or cuBLAS takes it."""
+    if itemsize != 2 or not rows:
+        return None
+    n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
+    if rows <= 16:
+        tile = tuning.few_settings(n, k, gated, device)
+        return _plan(project_few, sizes, gated, **variant, **tile) if tile else None
+    tile = tuning.tile_settings(rows, n, k, gated, device)
     if tile is None:
         return None
-    return Launch(project_few, N=n, K=k, ACTIVATION=activation, GATED=gated, **tile)
+    launch, across, width = _plan(project_tiles, sizes, gated, **variant, **tile)
+    return launch, across * cdiv(rows, tile["BLOCK_M"]), width
 
 
 @functools.cache
-def _many_launch(n: int, k: int, activation: Optional[str]) -> Launch:
-    return Launch(project_many, N=n, K=k, ACTIVATION=activation, **tuning.MANY)
+def _many_launch(n: int, k: int, activation: Optional[str], up_first: bool) -> Launch:
+    return Launch(project_many, N=n, K=k, ACTIVATION=activation, UP_FIRST=up_first, **tuning.MANY)

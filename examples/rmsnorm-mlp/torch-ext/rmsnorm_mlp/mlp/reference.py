@@ -17,7 +17,7 @@ ACTIVATIONS = {
 
 
 def activation_name(function: Callable[[Tensor], Tensor]) -> str:
-    """Which of `ACTIVATIONS` a model's own activation is, going by its values."""
+    """The name in `ACTIVATIONS` of the function that gives the same values as `function`."""
     x = torch.linspace(-40, 40, 161, dtype=torch.float64, device="cpu")
     y = function(x.clone())
     for name, known in ACTIVATIONS.items():

@@ -1,13 +1,13 @@
-"""RMSNorm and an MLP's first projection. For one token they share a launch."""
+"""RMSNorm followed by an MLP's first projection, in one launch when there is one token."""
 
 from typing import Any, Optional
 
 from torch import Tensor, nn
 
-from .. import backend
+from .._support import backend
+from .._support.runtime import fits_a_row, opaque
 from ..mlp import direct_tensors, project, projected_like
-from ..norm import fits, norm
-from ..runtime import needs_grad, opaque, use_kernel
+from ..rms_norm import MAX_WIDTH, rms_norm
 
 if backend.AVAILABLE:
     from ..mlp import projection_kernel
@@ -24,13 +24,13 @@ def norm_project(
     offset: float = 0.0,
     cast_first: bool = False,
 ) -> Tensor:
-    """`project(norm(x))`: see those two for the arguments."""
-    if x.numel() == x.shape[-1] and not needs_grad(scale):
-        tensors = direct_tensors(x, layer)
-        if tensors is not None and use_kernel(x, scale) and fits(x, scale):
+    """`project(rms_norm(x))`. Those two functions describe the arguments."""
+    if x.numel() == x.shape[-1]:
+        tensors = direct_tensors(x, layer, scale)
+        if tensors is not None and fits_a_row(x, MAX_WIDTH, scale):
             x, scale = x.contiguous(), scale.contiguous()
             return _norm_projection(x, *tensors, activation, gated, scale, eps, offset)
-    x = norm(x, scale, None, eps, offset=offset, cast_first=cast_first)
+    x = rms_norm(x, scale, eps, offset=offset, cast_first=cast_first)
     return project(x, layer, activation, gated=gated)
 
 

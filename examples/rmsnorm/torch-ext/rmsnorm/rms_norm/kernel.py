@@ -1,0 +1,175 @@
+"""RMSNorm in Triton. A program holds whole rows, so each element is read once.
+
+Inputs are contiguous. The backward pass recomputes each row's statistics. That costs little next to
+reading the row, and the forward pass needs no second output.
+"""
+
+import functools
+from typing import Optional
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._support.launch import Launch, cdiv, is_hopper, prefetch, processor_count, take_turn
+from .._support.partial_sums import new_parts, totals
+from .reference import result_dtype
+
+
+@triton.jit
+def normalize(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    rstd = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + eps)
+    return x * rstd, rstd
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rms_norm_forward(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    rows: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    CAST_FIRST: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # Without the prefetch, the load of the weight would queue behind the load of x.
+    if weight_ptr is not None and tl.program_id(0) == 0:
+        prefetch(weight_ptr + tl.arange(0, (BLOCK_COLS + 31) // 32) * 32 % WIDTH, OVERLAP)
+    take_turn(OVERLAP)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    col = tl.arange(0, BLOCK_COLS)[None, :]
+    mask = (row < rows) & (col < WIDTH)
+
+    x = tl.load(x_ptr + row * WIDTH + col, mask=mask, other=0.0, eviction_policy="evict_last")
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + col, col < WIDTH, other=0.0, eviction_policy="evict_last")
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + row * WIDTH + col, mask=mask, other=0.0)
+    y, _ = normalize(x.to(tl.float32), eps, WIDTH)
+    if CAST_FIRST:
+        y = y.to(x.dtype).to(tl.float32)
+    if weight_ptr is not None:
+        # Adding a zero offset would stop the compiler from multiplying two values per instruction.
+        y *= OFFSET + weight.to(tl.float32) if OFFSET != 0 else weight.to(tl.float32)
+    if residual_ptr is not None:
+        y += residual.to(tl.float32)
+    tl.store(y_ptr + row * WIDTH + col, y, mask=mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rms_norm_backward(
+    dy_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    dweight_parts_ptr: tl.tensor,
+    rows: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A persistent kernel: each program loops over rows, and keeps a partial sum for each column.
+
+    It doesn't use programmatic dependent launch: programs that start early are spread unevenly over
+    the SMs, and a persistent program never moves.
+    """
+    program = tl.program_id(0)
+    col = tl.arange(0, BLOCK_COLS)[None, :]
+    if weight_ptr is not None:
+        scale = OFFSET + tl.load(weight_ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
+    dweight = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
+
+    step = tl.num_programs(0) * BLOCK_ROWS
+    for first in tl.range(program * BLOCK_ROWS, rows, step, num_stages=STAGES):
+        row = (first + tl.arange(0, BLOCK_ROWS)[:, None]).to(tl.int64)
+        mask = (row < rows) & (col < WIDTH)
+        x = tl.load(x_ptr + row * WIDTH + col, mask=mask, other=0.0).to(tl.float32)
+        dy = tl.load(dy_ptr + row * WIDTH + col, mask=mask, other=0.0).to(tl.float32)
+        # Rows past the end are all zeros, which an eps of zero would turn into NaN.
+        unit, rstd = normalize(x, tl.where(row < rows, eps, 1.0), WIDTH)
+        if weight_ptr is not None:
+            dweight += dy * unit
+            dy *= scale
+        dx = dy - unit * (tl.sum(dy * unit, axis=1, keep_dims=True) / WIDTH)
+        dx *= rstd
+        if residual_ptr is not None:
+            dx += tl.load(residual_ptr + row * WIDTH + col, mask=mask, other=0.0).to(tl.float32)
+        tl.store(dx_ptr + row * WIDTH + col, dx, mask=mask)
+
+    part = program * WIDTH + col
+    if weight_ptr is not None:
+        tl.store(dweight_parts_ptr + part, tl.sum(dweight, 0, keep_dims=True), mask=col < WIDTH)
+
+
+def forward(
+    x: Tensor,
+    weight: Optional[Tensor],
+    eps: float,
+    offset: float,
+    cast_first: bool,
+    residual: Optional[Tensor] = None,
+) -> Tensor:
+    """A `residual` is added to the result."""
+    width = x.shape[-1]
+    rows = x.numel() // width
+    y = torch.empty_like(x, dtype=result_dtype(x, weight, cast_first))
+    launch = _forward_launch(width, offset, cast_first)
+    launch(cdiv(rows, launch.settings["BLOCK_ROWS"]), (x, weight, residual, y), rows, eps)
+    return y
+
+
+def backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Optional[Tensor],
+    eps: float,
+    offset: float,
+    residual: Optional[Tensor] = None,
+) -> list[Tensor]:
+    """The gradients of `x`, and of `weight` if there is one. A `residual` is added to the first."""
+    width = x.shape[-1]
+    rows = x.numel() // width
+    launch, per_processor = _backward_launch(width, offset, is_hopper(x.get_device()))
+    tiles = cdiv(rows, launch.settings["BLOCK_ROWS"])
+    programs = min(tiles, per_processor * processor_count(x.get_device()))
+    dx = torch.empty_like(x)
+    parts = new_parts(programs, weight)
+    launch(programs, (dy, x, weight, residual, dx, parts), rows, eps)
+    return [dx, *totals([parts], (weight,))]
+
+
+def _tile(width: int, elements: int) -> dict[str, int]:
+    """A tile of whole rows, with about `elements` values for each program."""
+    cols = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK_ROWS": max(1, elements // cols), "BLOCK_COLS": cols}
+
+
+@functools.cache
+def _forward_launch(width: int, offset: float, cast_first: bool) -> Launch:
+    variant = {"OFFSET": offset, "CAST_FIRST": cast_first}
+    warps = 4 if width <= 3072 else 8 if width <= 8192 else 16
+    return Launch(rms_norm_forward, **variant, **_tile(width, 2048), num_warps=warps)
+
+
+@functools.cache
+def _backward_launch(width: int, offset: float, hopper: bool) -> tuple[Launch, int]:
+    """The launch, and the number of its programs for each SM."""
+    # Pipelining the loads of later rows needs more shared memory than other cards have.
+    stages = 3 if hopper and width <= 8192 else 1
+    elements, warps, per_processor = 8192, 8, 1
+    if stages == 1 or 256 < width <= 2048:
+        elements, warps, per_processor = 2048, 4 if width <= 2048 else 16, 3
+    variant = {"OFFSET": offset, "STAGES": stages}
+    return Launch(
+        rms_norm_backward, **variant, **_tile(width, elements), num_warps=warps
+    ), per_processor

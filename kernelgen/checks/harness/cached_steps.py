@@ -1,0 +1,102 @@
+"""One decoding step in each twin with true sizes, for layers that keep a cache.
+
+Such a layer often has other code for that step, which a call with no cache never reaches. The
+stock model fills the cache, so a long one costs the interpreter little.
+"""
+
+import copy
+import inspect
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from ...compare.tensors import Tensors, cast, map_tensors, tensors_in
+from ...compare.whole_model import OUTPUT, Precision
+from ...model import main_output
+from .models import Models
+from .pairs import Pair
+from .subject import Subject
+from .verdict import StockFailed, by_stock
+
+SHORT, LONG = 5, 1100  # attention kernels split a long cache among programs
+CAPPED_CACHE = 5_000_000  # numbers
+_POSITIONS = re.compile(r"(positions|max_position_embeddings|max_seq_len)$")
+
+
+@dataclass(frozen=True)
+class CachedStep:
+    label: str
+    tokens: int
+    models: Models
+    inputs: Tensors
+    caches: dict[str, Cache]  # by the model's name for the argument
+
+    @torch.no_grad()
+    def run(self, model: Any, inputs: Tensors, precision: Precision) -> Tensors:
+        caches = {name: _in_dtype(cache, model.dtype) for name, cache in self.caches.items()}
+        with precision:
+            return {OUTPUT: main_output(model(**inputs, **caches, use_cache=True))}
+
+
+def cached_steps(subject: Subject) -> list[CachedStep]:
+    """A twin whose stock model can't take such a step has none."""
+    steps = []
+    for pair in {p.models: p for p in subject.true_pairs if _takes_cache(p)}.values():
+        subject.step(f"Filling a cache for {pair.label}", timed=False)
+        with suppress(StockFailed), by_stock():
+            steps.append(_after(SHORT, pair))
+            if _suits_a_long_cache(pair, steps[-1]):
+                steps[-1] = _after(LONG, pair)
+    subject.step("")
+    return steps
+
+
+def _takes_cache(pair: Pair) -> bool:
+    names = (name for m in pair.stock.modules() for name in inspect.signature(m.forward).parameters)
+    return pair.models.stock.can_generate() and any(re.search("cache|past", n) for n in names)
+
+
+def _suits_a_long_cache(pair: Pair, short: CachedStep) -> bool:
+    config = pair.models.stock.config.get_text_config(decoder=True).to_dict()
+    limits = [value for key, value in config.items() if _POSITIONS.search(key) and value]
+    layers = [vars(layer) for cache in short.caches.values() for layer in _layers(cache)]
+    numbers = sum(tensor.numel() for tensor in tensors_in(layers)) * LONG // SHORT
+    return (
+        bool(re.search("head|all sizes|^$", pair.note))
+        # On a GPU, a position past the end of a table is an error that nothing can catch.
+        and all(limit > 1.1 * LONG for limit in limits)
+        # A recurrent state doesn't grow, and its stock code is slow.
+        and not any("state" in name for layer in layers for name in layer)
+        and (numbers <= CAPPED_CACHE or not pair.setup.capped)
+    )
+
+
+@torch.no_grad()
+def _after(tokens: int, pair: Pair) -> CachedStep:
+    models = pair.models
+    has_encoder = models.stock.config.is_encoder_decoder
+    key, rest = ("decoder_input_ids", models.inputs(1, 3)) if has_encoder else ("input_ids", {})
+    ids = models.inputs(1, tokens + 1, media=has_encoder)[key]
+    caches: dict[str, Cache] = {}
+    for chunk in ids[:, :-1].split(256, dim=1):  # which bounds the memory of eager attention
+        output = models.stock(**rest | {key: chunk}, **caches, use_cache=True)
+        if not (caches := {name: v for name, v in output.items() if isinstance(v, Cache)}):
+            raise StockFailed("The stock model returns no cache.")
+    label = f"{pair.label}, one step after {tokens} cached tokens, float32"
+    return CachedStep(label, tokens, models, rest | {key: ids[:, -1:]}, caches)
+
+
+def _layers(cache: Cache) -> list[Any]:
+    parts = [part for part in vars(cache).values() if isinstance(part, Cache)] or [cache]
+    return [layer for part in parts for layer in getattr(part, "layers", ())]
+
+
+def _in_dtype(cache: Cache, dtype: torch.dtype) -> Cache:
+    cache = copy.deepcopy(cache)
+    for layer in _layers(cache):
+        vars(layer).update(map_tensors(lambda tensor: cast(tensor, dtype), vars(layer)))
+    return cache

@@ -1,0 +1,1 @@
+"""Comparing a kernel with stock code: for the proof before writing, for `check` and for bench."""

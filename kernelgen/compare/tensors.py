@@ -1,0 +1,69 @@
+"""Small tools for nested arguments, random values and memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+Tensors = dict[str, torch.Tensor]
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)(map_tensors(change, item) for item in tree)
+    if isinstance(tree, dict):
+        return {key: map_tensors(change, item) for key, item in tree.items()}
+    return tree
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, tree)
+    return found
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A float tensor in `dtype`, with `requires_grad` kept. A mask's minimum stays finite."""
+    if not tensor.is_floating_point():
+        return tensor
+    changed = tensor.detach().to(dtype).clamp(min=torch.finfo(dtype).min)
+    return changed.requires_grad_(tensor.requires_grad)
+
+
+def normal(shape: Sequence[int], seed: int, device: torch.device | str) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(tuple(shape), generator=generator, device=device, dtype=torch.float32)
+
+
+def gradients(module: nn.Module) -> Tensors:
+    """The gradient of each parameter that requires one, or zeros if it got none."""
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+@contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """Make `torch.empty` give NaN. Otherwise it often holds the right answer of an earlier call."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)

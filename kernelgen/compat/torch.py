@@ -1,0 +1,61 @@
+"""The private names of torch."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def intercepting(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
+    """A context in which `run(op, args, kwargs)` is called in the place of each operator."""
+
+    class Interceptor(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(op, args, kwargs or {})
+
+    return Interceptor()
+
+
+def moves_data(op: Any) -> bool:
+    """Whether this operator is a launch on a GPU."""
+    return not (op.is_view or op.__name__.startswith(("empty", "new_empty", "_unsafe_view")))
+
+
+def count_operations(action: Callable[[], object]) -> int:
+    """The tensor operations of `action` that move data."""
+    counted = []
+
+    def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        counted.append(moves_data(op))
+        return op(*args, **kwargs)
+
+    with intercepting(run):
+        action()
+    return sum(counted)
+
+
+def tensors_in(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, change, nested)
+
+
+def is_operator(thing: object) -> bool:
+    """Whether `thing` is an op under `torch.ops`, or a namespace of them."""
+    return type(thing).__module__.startswith("torch._ops")
+
+
+def decrement_all(tensors: list[torch.Tensor]) -> None:
+    """Subtract one from each tensor in place, in a single launch."""
+    torch._foreach_sub_(tensors, 1)
+
+
+def import_compiler() -> None:
+    """Do the slow imports that the first `torch.compile` with a backward pass would."""
+    import_module("torch._dynamo.backends.debugging")
+    import_module("torch._inductor.pattern_matcher")

@@ -1,0 +1,1 @@
+"""What every stage needs: errors, a project on disk, its card, files and child processes."""

@@ -1,0 +1,256 @@
+"""Cutting a module's forward into stretches, and rewriting it to call an op for each."""
+
+import ast
+import copy
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..plan import stock_code as code
+from ..plan.probing import NoMatch
+from .code import fresh_name
+from .statements import (
+    can_go_before,
+    joined,
+    makes_a_tensor,
+    name_temporaries,
+    read_later,
+    steps_of,
+    value_of,
+    watch_steps,
+)
+from .stretch import Stretch
+
+Variables = Mapping[str, Any]  # `self` and the arguments of one call
+
+
+@dataclass
+class Rewritten:
+    forward: ast.FunctionDef
+    stretches: dict[str, Stretch] = field(default_factory=dict)  # by the name of the op
+    used: list[Stretch] = field(default_factory=list)  # for each call. Several may share an op
+    stayed: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
+    is_whole: bool = False  # one op does all of it
+
+    @property
+    def launches_saved(self) -> int:
+        saved = [stretch.launches_saved for stretch in self.used]
+        return saved[0] if self.is_whole else sum(saved)
+
+
+def variables_of(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Variables:
+    bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def rewrite(
+    forward: ast.FunctionDef,
+    globals_: Mapping[str, Any],
+    calls: Sequence[Variables],
+    op: str,
+    stock: str,
+) -> Rewritten:
+    """Raises `NoMatch` if no part of `forward` can be a kernel.
+
+    `stock` names the class whose forward the layer calls when a guard fails. It may be empty.
+    """
+    result = Rewritten(copy.deepcopy(forward))
+    try:
+        result.forward.body = _as_one_op(result, globals_, calls, op, stock)
+        result.is_whole = True
+    except NoMatch as whole:
+        for least_saved in (1, 0):  # a kernel that saves no launch is only better than none
+            result.stayed.clear()
+            body = _Cutter(result, globals_, op, least_saved).block(forward.body, calls[0])
+            if result.stretches:
+                break
+        else:
+            if any("matmul" in reason for reason in result.stayed):
+                raise NoMatch("it has no elementwise steps of its own beside its matmuls") from None
+            raise whole
+        result.forward.body = body
+        name_temporaries(result.forward)
+    ast.fix_missing_locations(result.forward)
+    return result
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return copy.deepcopy(value.detach())  # with its strides
+    if type(value) in (dict, tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        copies = {key: _own_copy(item) for key, item in items}
+        return copies if isinstance(value, dict) else tuple(copies.values())
+    is_state = isinstance(value, list) or "Cache" in type(value).__name__
+    return copy.deepcopy(value) if is_state else value
+
+
+def _as_one_op(
+    result: Rewritten, globals_: Variables, calls: Sequence[Variables], op: str, stock: str
+) -> list[ast.stmt]:
+    """Instances on different branches, such as norms with and without a weight, get an op each."""
+    forward = result.forward
+    found: dict[tuple[str, ...], Stretch] = {}
+    tried = set()
+    for variables in calls:
+        stretch = Stretch(forward.body, globals_, variables)
+        try:
+            if (tests := tuple(stretch.traced.recording.conditions())) in tried:
+                continue
+            tried.add(tests)
+            if stretch.targets is not None or stretch.launches_saved + _copies(stretch) < 0:
+                raise NoMatch("it computes nothing")
+            found.setdefault(tuple(stretch.guards), stretch)
+        except NoMatch:
+            if not found:
+                raise
+    body: list[ast.stmt] = []
+    for stretch in found.values():
+        _, call = _add(result, stretch, op)
+        if not stretch.guards:
+            return [*body, call]
+        body.append(_guarded(stretch, [call], []))
+    otherwise = [code.statement(f"return {stock_call(forward, stock)}")] if stock else forward.body
+    return [*body, _warning(op), *otherwise]
+
+
+def _copies(stretch: Stretch) -> int:
+    return stretch.traced.recording.launches - 1 - stretch.launches_saved
+
+
+def stock_call(forward: ast.FunctionDef, stock: str) -> str:
+    given = forward.args
+    passed = [argument.arg for argument in (*given.posonlyargs, *given.args)]
+    passed += [f"*{given.vararg.arg}"] if given.vararg else []
+    passed += [f"{argument.arg}={argument.arg}" for argument in given.kwonlyargs]
+    passed += [f"**{given.kwarg.arg}"] if given.kwarg else []
+    return f"{stock}.forward({', '.join(passed)})"
+
+
+def _add(result: Rewritten, stretch: Stretch, op: str) -> tuple[str, ast.stmt]:
+    alike = (name for name, other in result.stretches.items() if other.form == stretch.form)
+    name = next(alike, None) or fresh_name([op], result.stretches)
+    result.stretches.setdefault(name, stretch)
+    result.used.append(stretch)
+    call = f"{name}({', '.join(stretch.arguments)})"
+    start = "return" if stretch.targets is None else f"{', '.join(stretch.targets)} ="
+    return name, code.statement(f"{start} {call}")
+
+
+def _guarded(stretch: Stretch, body: list[ast.stmt], otherwise: list[ast.stmt]) -> ast.If:
+    test = code.expression(" and ".join(f"({guard})" for guard in stretch.guards))
+    return ast.If(test, body, otherwise)
+
+
+def _warning(op: str) -> ast.stmt:
+    return code.statement(f"fall_back('{op} has no kernel for these settings, children or hooks')")
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    """Replaces each stretch in a block of statements by a call of its op."""
+
+    result: Rewritten
+    globals: Variables
+    op: str
+    least_saved: int
+
+    def block(
+        self, body: Sequence[ast.stmt], variables: Variables, later: Sequence[ast.stmt] = ()
+    ) -> list[ast.stmt]:
+        """`later` are the statements that follow the block."""
+        steps = steps_of(body)
+        # Modules may change their arguments, and a cache is sure to be changed.
+        seen = watch_steps(steps, self.globals, {k: _own_copy(v) for k, v in variables.items()})
+        statements = list(self._cut(steps, seen, later))
+        return joined(statements, kept=[n for used in self.result.used for n in used.arguments])
+
+    def _cut(
+        self, steps: list[ast.stmt], seen: Sequence[Variables], later: Sequence[ast.stmt]
+    ) -> Iterator[ast.stmt]:
+        start = 0
+        while start < len(seen):
+            stretch, before, end = _longest([*steps, *later], seen, start, self.globals)
+            if stretch is None or stretch.launches_saved < self.least_saved:
+                stretch, before, end = None, [start], start + 1
+            for index in before:
+                step = steps[index]
+                if isinstance(step, ast.If):
+                    step = self._branch(step, seen[index], [*steps[index + 1 :], *later])
+                else:
+                    works = index + 1 == len(seen) or makes_a_tensor(*seen[index : index + 2])
+                    _explain(self.result, Stretch([step], self.globals, seen[index]), works)
+                yield step
+            start = end
+            if stretch is None:
+                continue
+            name, call = _add(self.result, stretch, self.op)
+            if stretch.targets is None:
+                rest = [_warning(name), *joined([*stretch.statements, *steps[end:]])]
+                yield from [_guarded(stretch, [call], []), *rest] if stretch.guards else [call]
+                return
+            otherwise = [_warning(name), *joined(stretch.statements)]
+            yield _guarded(stretch, [call], otherwise) if stretch.guards else call
+        yield from steps[start:]
+
+    def _branch(self, step: ast.If, variables: Variables, later: Sequence[ast.stmt]) -> ast.If:
+        """The `if` stays, and the branch that the example takes gets the kernels."""
+        if value_of(step.test, self.globals, variables):
+            return ast.If(step.test, self.block(step.body, variables, later), step.orelse)
+        return ast.If(step.test, step.body, self.block(step.orelse, variables, later))
+
+
+def _longest(
+    steps: list[ast.stmt], seen: Sequence[Variables], start: int, globals_: Variables
+) -> tuple[Stretch | None, list[int], int]:
+    """The best stretch from `start`, the steps in it that have to run first, and where it ends."""
+    best: tuple[Stretch | None, list[int], int] = (None, [], start)
+    best_score = (-1, False, False)
+    members: list[ast.stmt] = []
+    moved: list[int] = []
+    outside: dict[str, Any] = {}
+    for index in range(start, len(seen)):
+        step, read = steps[index], code.names_read([steps[index]])
+        known = {name: value for name, value in seen[index].items() if name in read} | outside
+        stretch = Stretch([*members, step], globals_, known, read_later(steps[index + 1 :]))
+        try:
+            stretch.traced  # noqa: B018
+        except NoMatch:
+            if not members or not can_go_before(step, members):
+                break
+            moved.append(index)
+            continue
+        members, outside = [*members, step], known
+        with suppress(NoMatch):
+            program = stretch.traced.program
+            keeps_shape = all(port.dims == program.main.dims for port in program.outputs)
+            score = (stretch.launches_saved, keeps_shape, stretch.targets is None)
+            if score > best_score and score[0] >= 0 and stretch.guards is not None:
+                best, best_score = (stretch, list(moved), index + 1), score
+        if stretch.targets is None:
+            break
+    return best
+
+
+def _explain(result: Rewritten, step: Stretch, works: bool) -> None:
+    """Notes why a step stays in PyTorch, if it does any work. Dropout does, in `train()`."""
+    (statement,) = step.statements
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call | ast.BinOp)]
+    try:
+        if not step.traced.recording.launches:
+            return
+        reason = "a kernel for it would save no launch"
+    except NoMatch as refusal:
+        reason = refusal.args[0]
+    if calls and (works or "random" in reason):
+        text = ast.unparse(getattr(calls[0], "func", calls[0]))
+        if "attention" in text.lower() and "random" not in reason:
+            reason = "attention has kernels of its own"
+        result.stayed[reason].append(re.sub(r"_part\d+_", "", text))

@@ -1,0 +1,1 @@
+"""Prints traced graphs as Triton kernels and as plain PyTorch."""

@@ -1,0 +1,258 @@
+"""A trace as one kernel: which axis is the row, which the column, and what shapes the op takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from ..plan.probing import NoMatch
+from ..templates.package._support.guards import row_stride
+from .code import fresh_name, in_order, tidied
+from .trace.axes import Dim, leaves
+from .trace.recording import Recording, on_host
+from .trace.values import AUTOCAST, FLAG, INPUT, INTEGER, PYTHON_FLOAT, DType, Node, Traced
+
+# Axes are numbered in the memory order of the main input, which has all of them.
+Dims = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor that the kernel reads or writes. Its rows are dense."""
+
+    name: str
+    dims: Dims | None  # None for an input whose elements aren't read
+    node: Node
+    dtype: DType
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(axis for dim in self.dims or () for axis in dim)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Neighbouring axes that every tensor has together or not at all, so one index covers them."""
+
+    axes: tuple[int, ...]
+    index: str  # the kernel's name for a position in it
+    size: str  # and for its length
+
+
+class Program:
+    """Programs take tiles of rows and columns. Along any other span, each has one position."""
+
+    def __init__(self, recording: Recording, results: Sequence[Traced]) -> None:
+        self.recording = recording
+        tensors = recording.tensors
+        if clash := {f"d_{name}" for name in tensors} & recording.leaves.keys():
+            raise NoMatch(f"`{min(clash)}` is the name that a kernel gives to a gradient")
+        nodes = in_order([result.node for result in results], lambda node: node.args)
+        read = {node.detail for node in nodes if node.op in (INPUT, FLAG)}
+        shaped = [*(tensors[name] for name in read), *results]
+        everything = {axis for tensor in shaped for axis in leaves(*tensor.dims)}
+        whole = [n for n, t in tensors.items() if everything == set(leaves(*t.dims))]
+        if not everything or not whole:
+            raise NoMatch("its results aren't all computed along the dimensions of one input")
+        main = max(whole, key=lambda n: (n not in recording.optional, len(tensors[n].dims)))
+        self._axes = leaves(*tensors[main].dims)
+
+        self.inputs = [
+            Port(name, self._numbered(t.dims), t.node, t.dtype)
+            if name in read or name == main
+            else Port(name, None, t.node, t.dtype)
+            for name, t in tensors.items()
+        ]
+        self.main = next(port for port in self.inputs if port.name == main)
+        self.outputs: list[Port] = []
+        for result in results:
+            if not result.dtype or result.dtype & {INTEGER, PYTHON_FLOAT}:
+                raise NoMatch("one of its results isn't a floating-point tensor")
+            name = recording.names.get(result.node, "") if len(results) > 1 else ""
+            name = fresh_name([name, "output"], [p.name for p in (*self.inputs, *self.outputs)])
+            self.outputs.append(Port(name, self._numbered(result.dims), result.node, result.dtype))
+
+        reduced = {self._numbered((dim,))[0] for result in results for dim in result.reduced}
+        if len({frozenset(axes) for axes in reduced}) > 1:
+            raise NoMatch("it reduces along several different dimensions")
+        self.reduces = bool(reduced)
+        along = {axis for axes in reduced for axis in axes}
+        self.last_dim = (self.main.dims or ((),))[-1]
+        # Inputs that are slices of wider rows in the example. The kernel reads them in place.
+        self.strided = [
+            port.name
+            for port in self.inputs
+            if port.dims == self.main.dims and _is_slice(self.example(port))
+            if self.last_dim and self.last_dim[0] and along <= set(self.last_dim)
+            if not {f"{port.name}_stride", f"{port.name}_offset"} & recording.leaves.keys()
+        ]
+        self._arrange(along)
+        self._sizes: list[str] = []  # of each axis
+        self.conditions = self._contract()
+
+    def _numbered(self, dims: tuple[Dim, ...]) -> Dims:
+        found = leaves(*dims)
+        if len(set(found)) < len(found) or not set(found) <= set(self._axes):
+            raise NoMatch("it pairs each element with several others, as an outer product does")
+        return tuple(tuple(map(self._axes.index, leaves(dim))) for dim in dims)
+
+    def _arrange(self, reduced: set[int]) -> None:
+        ports = [port for port in (*self.inputs, *self.outputs) if port.dims is not None]
+
+        def is_joined(a: int, b: int) -> bool:
+            if self.strided and b == self.last_dim[0]:
+                return False
+            return (a in reduced) == (b in reduced) and all(
+                (a, b) in zip(p.axes, p.axes[1:], strict=False) or not {a, b} & set(p.axes)
+                for p in ports
+            )
+
+        runs: list[tuple[int, ...]] = []
+        for axis in range(len(self._axes)):
+            runs.append((*runs.pop(), axis) if runs and is_joined(axis - 1, axis) else (axis,))
+        columns = [run for run in runs if run[0] in reduced] or runs[1:][-1:]
+        others = [run for run in runs if run not in columns]
+        if len(columns) > 1:
+            raise NoMatch("it reduces along dimensions that don't form one row")
+        if not others:
+            raise NoMatch("it reduces a whole tensor, and a kernel reduces only along a row")
+        if any(set(range(len(self._axes))) - reduced - set(p.axes) for p in self.outputs):
+            raise NoMatch("its results have different shapes")
+
+        # Tile the span that the parameters lack, so that a program can sum their gradients.
+        rows = min(reversed(others), key=lambda run: sum(run[0] in p.axes for p in ports))
+        self.row = Span(rows, "row", "rows") if columns else Span(rows, "index", "count")
+        self.col = Span(columns[0], "col", "width") if columns else None
+        self.fixed: list[Span] = []
+        for run in others:
+            if run != rows:
+                kind = "channel" if run[0] else "batch"
+                kind = "group" if self._is_part_of_a_dim(run) else kind
+                index = fresh_name([kind], [span.index for span in self.fixed])
+                size = index.replace(kind, "batches" if kind == "batch" else f"{kind}s")
+                self.fixed.append(Span(run, index, size))
+
+    def _is_part_of_a_dim(self, run: tuple[int, ...]) -> bool:
+        return any(set(run) < set(dim) for dim in self.main.dims or ())
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        found = [self.row, *filter(None, [self.col]), *self.fixed]
+        return sorted(found, key=lambda span: span.axes)
+
+    def spans_of(self, port: Port) -> list[Span]:
+        """In the order of the tensor's memory."""
+        own = [span for span in self.spans if span.axes[0] in port.axes]
+        return sorted(own, key=lambda span: port.axes.index(span.axes[0]))
+
+    def example(self, port: Port) -> torch.Tensor:
+        return self.recording.leaves[port.name].example
+
+    @property
+    def differentiable(self) -> list[Port]:
+        return [
+            port
+            for port in self.inputs
+            if port.dims is not None
+            and self.example(port).is_floating_point()
+            and not isinstance(self.example(port), nn.Buffer)
+        ]
+
+    @property
+    def has_fixed_width(self) -> bool:
+        """Whether a weight spans the columns. If so, a model has few widths to compile for."""
+        weights = [p for p in self.inputs if isinstance(self.example(p), nn.Parameter | nn.Buffer)]
+        return any(self.col in self.spans_of(port) for port in weights)
+
+    def _contract(self) -> list[str]:
+        """The tests on the arguments' shapes under which the kernel is right."""
+        x, dims = self.main.name, self.main.dims or ()
+        conditions = []
+        for place, dim in enumerate(dims, -len(dims)):
+            whole = f"{x}.shape[{place}]"
+            stated = [list(dict.fromkeys(map(on_host, self._axes[a].stated))) for a in dim]
+            conditions += [f"{own[0]} == {other}" for own in stated for other in own[1:]]
+            known = " * ".join(f"({own[0]})" for own in stated if own)
+            if stated.count([]) > 1:
+                raise NoMatch("it splits a dimension by the sizes of another tensor")
+            if all(stated):
+                conditions.append(f"{whole} == {known or 1}")
+            elif known:
+                conditions.append(f"{whole} % ({known}) == 0")
+            rest = f"{whole} // ({known})" if known else whole
+            self._sizes += [tidied(own[0] if own else rest) for own in stated]
+        for port in self.inputs:
+            if port.dims is not None and port is not self.main:
+                conditions.append(f"{port.name}.shape == {self.shape_of(port)}")
+        return list(map(tidied, conditions))
+
+    def shape_of(self, port: Port) -> str:
+        """From the main input's shape, counting from the end, so that it holds for any rank."""
+        x, main, dims = self.main.name, self.main.dims or (), port.dims or ()
+        if dims == main:
+            return f"{x}.shape"
+        if dims and dims == main[-len(dims) :]:
+            return f"{x}.shape[{-len(dims)}:]"
+        shared = next((i for i, d in enumerate(dims) if main[i : i + 1] != (d,)), len(dims))
+        items = [f"*{x}.shape[:{shared - len(main) or ''}]"] if shared else []
+        for dim in dims[shared:]:
+            is_whole = dim and dim in main
+            items.append(
+                f"{x}.shape[{main.index(dim) - len(main)}]" if is_whole else self._product(dim)
+            )
+        return tidied(f"({''.join(f'{item}, ' for item in items)})")
+
+    def _product(self, axes: tuple[int, ...]) -> str:
+        return " * ".join(f"({self._sizes[axis]})" for axis in axes) or "1"
+
+    def size_of(self, span: Span) -> str:
+        return tidied(self._product(span.axes))
+
+    def size_assignments(self) -> list[str]:
+        """The first span takes whatever the others leave, as it covers any leading dimensions."""
+        first, *others = self.spans
+        lines = [f"{span.size} = {self.size_of(span)}" for span in others]
+        rest = " * ".join(span.size for span in others)
+        total = f"{self.main.name}.numel()" + (f" // ({rest})" if rest else "")
+        return [*lines, f"{first.size} = {tidied(total)}"]
+
+    @property
+    def stated_axes(self) -> set[int]:
+        """Those whose size a reshape gives."""
+        return {number for number, axis in enumerate(self._axes) if axis.stated}
+
+    @property
+    def least_rank(self) -> int:
+        first = set(self.spans[0].axes)
+        dims = self.main.dims or ()
+        leading = next((i for i, d in enumerate(dims) if not d or not set(d) <= first), len(dims))
+        shared = [len(port.dims or ()) for port in self.inputs if 0 not in port.axes]
+        return max(1, len(dims) - leading, *shared)
+
+    def shapes_at_other_ranks(self) -> list[dict[str, tuple[int, ...]]]:
+        """The examples with one more leading dimension, and one fewer, by their sources."""
+        lead = (self.main.dims or ())[:1]
+        shapes = {
+            self.recording.leaves[port.name].source: tuple(self.example(port).shape)
+            for port in self.inputs
+            if port.dims and port.dims[:1] == lead != ((),)
+        }
+        more = {source: (3, *shape) for source, shape in shapes.items()}
+        fewer = {source: shape[1:] for source, shape in shapes.items()}
+        can_drop = len(self.spans[0].axes) > 1 and len(self.main.dims or ()) > self.least_rank
+        return [more, fewer][: 1 + can_drop] if shapes else []
+
+    def widened_by_autocast(self) -> list[str]:
+        """Inputs to cast to float32 under autocast, so that the results get the stock dtype."""
+        chosen: dict[str, None] = {}
+        for dtype in (port.dtype for port in self.outputs):
+            if AUTOCAST in dtype and torch.float32 not in dtype:
+                # Weights come last, and under autocast they are usually float32 already.
+                chosen[[port.name for port in self.inputs if port.name in dtype][-1]] = None
+        return list(chosen)
+
+
+def _is_slice(example: torch.Tensor) -> bool:
+    return not example.is_contiguous() and row_stride(example) > 0

@@ -1,0 +1,1 @@
+"""Runs PyTorch source on symbolic tensors, to get a graph of elementwise steps and row sums."""

@@ -1,0 +1,240 @@
+"""The table's reductions, and the norms that are built from them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...plan.probing import NoMatch
+from ..code import Expr
+from .axes import leaves
+from .operations import (
+    Operand,
+    absolute,
+    cast,
+    clamp,
+    detach,
+    equal,
+    exp,
+    isfinite,
+    log,
+    maximum,
+    minimum,
+    operation,
+    primitive,
+    rsqrt,
+    square,
+    where,
+)
+from .values import SUM, WIDTH, Host, Primitive, Traced, code_of, node
+
+Dims = int | Sequence[int] | None
+
+
+def _max_gradient(g: Traced, y: Traced, x: Traced) -> list[Traced]:
+    """As in PyTorch, equal maxima share the gradient."""
+    is_largest = equal(x, y)
+    return [where(is_largest, g / Traced(node(SUM, (is_largest * 1).node)), 0)]
+
+
+MAX = Primitive("max", "maths.row_max({0}, in_row)", _max_gradient, hint="largest")
+# `max`, unlike `amax`, gives the whole gradient to the first of them.
+_first = primitive("_first", "maths.first_in_row({0})", boolean=True, hint="is_first")
+FIRST_MAX = replace(MAX, gradients=lambda g, y, x: [where(_first(equal(x, y)), g, 0)])
+REDUCTIONS = (SUM, MAX, FIRST_MAX)
+
+# PyTorch gives a vector of zeros a gradient of zero, where `sqrt` alone would give NaN.
+_length = primitive(
+    "_length", "tl.sqrt({0})", lambda g, y, x: [where(equal(y, 0), 0, 0.5 * g / y)], hint="length"
+)
+
+
+def _reduce(op: Primitive, x: Traced, dim: Dims, keepdim: bool) -> Traced:
+    if dim is None or dim == ():
+        raise NoMatch("it reduces a whole tensor, and a kernel reduces only along a row")
+    wanted = [dim] if isinstance(dim, int) else dim
+    if not all(-len(x.dims) <= index < len(x.dims) for index in wanted):
+        raise NoMatch(f"it reduces dimension {dim} of a tensor that has {len(x.dims)}")
+    chosen = sorted(index % len(x.dims) for index in wanted)
+    along = leaves(*(x.dims[index] for index in chosen))
+    if not along:
+        raise NoMatch("it reduces a dimension of size one")
+    dims = [() if i in chosen else d for i, d in enumerate(x.dims) if keepdim or i not in chosen]
+    return x.but(node=node(op, (x * 1).node), dims=tuple(dims), reduced=x.reduced | {along})
+
+
+def _as(x: Traced, dtype: Any) -> Traced:
+    return x if dtype is None else cast(x, dtype)
+
+
+_COUNT = Traced(node(WIDTH))
+
+
+@operation("sum")
+def total(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None) -> Traced:
+    return _reduce(SUM, _as(x, dtype), dim, keepdim)
+
+
+@operation("mean")
+def mean(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None) -> Traced:
+    return total(x, dim, keepdim, dtype) / _COUNT
+
+
+@operation("amax")
+def amax(x: Traced, dim: Dims = None, keepdim: bool = False) -> Traced:
+    return _reduce(MAX, x, dim, keepdim)
+
+
+@operation("amin")
+def amin(x: Traced, dim: Dims = None, keepdim: bool = False) -> Traced:
+    return -amax(-x, dim, keepdim)
+
+
+@operation("_max")
+def first_max(x: Traced, dim: Dims = None, keepdim: bool = False) -> Traced:
+    return _reduce(FIRST_MAX, x, dim, keepdim)
+
+
+@operation("_min")
+def first_min(x: Traced, dim: Dims = None, keepdim: bool = False) -> Traced:
+    return -first_max(-x, dim, keepdim)
+
+
+operation("min")(minimum)
+operation("max")(maximum)
+
+
+@operation("logsumexp")
+def logsumexp(x: Traced, dim: Dims, keepdim: bool = False) -> Traced:
+    def shift(keepdim: bool) -> Traced:
+        largest = detach(amax(x, dim, keepdim))
+        return where(isfinite(largest), largest, 0)
+
+    return log(total(exp(x - shift(True)), dim, keepdim)) + shift(keepdim)
+
+
+@operation("var")
+def var(
+    x: Traced,
+    dim: Dims = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Traced:
+    if isinstance(dim, bool):
+        raise NoMatch("it takes the variance of a whole tensor")
+    squares = total(square(x - mean(x, dim, True)), dim, keepdim)
+    return squares / (_COUNT - (int(unbiased) if correction is None else correction))
+
+
+@operation("std")
+def std(
+    x: Traced,
+    dim: Dims = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Traced:
+    return _length(var(x, dim, unbiased, keepdim, correction=correction))
+
+
+@operation("vector_norm")
+def vector_norm(
+    x: Traced, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None
+) -> Traced:
+    x = _as(x, dtype)
+    if ord == 1:
+        return total(absolute(x), dim, keepdim)
+    if ord == 2:
+        return _length(total(square(x), dim, keepdim))
+    if ord == torch.inf:
+        return amax(absolute(x), dim, keepdim)
+    raise NoMatch(f"it takes a norm of order {ord}")
+
+
+@operation("norm")
+def norm(
+    x: Traced, p: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None
+) -> Traced:
+    if isinstance(dim, tuple) and len(dim) == 2 and p != "fro":
+        raise NoMatch("it may take the norm of a matrix")
+    return vector_norm(x, 2 if p == "fro" else p, dim, keepdim, dtype)
+
+
+@operation("normalize")
+def normalize(x: Traced, p: float = 2, dim: Dims = 1, eps: Operand = 1e-12) -> Traced:
+    return x / clamp(vector_norm(x, p, dim, True), eps)
+
+
+@operation("softmax")
+def softmax(x: Traced, dim: Dims = None, *, dtype: Host | None = None) -> Traced:
+    powers = exp(_shifted(_as(x, dtype), dim))
+    return powers / total(powers, dim, True)
+
+
+@operation("softmin")
+def softmin(x: Traced, dim: Dims = None, *, dtype: Host | None = None) -> Traced:
+    return softmax(-x, dim, dtype=dtype)
+
+
+@operation("log_softmax")
+def log_softmax(x: Traced, dim: Dims = None, *, dtype: Host | None = None) -> Traced:
+    shifted = _shifted(_as(x, dtype), dim)
+    return shifted - log(total(exp(shifted), dim, True))
+
+
+def _shifted(x: Traced, dim: Dims) -> Traced:
+    return x - detach(amax(x, dim, True))
+
+
+@operation("layer_norm")
+def layer_norm(
+    input: Traced,
+    normalized_shape: Host | Sequence[int],
+    weight: Traced | None = None,
+    bias: Traced | None = None,
+    eps: Operand = 1e-5,
+) -> Traced:
+    dim = _last_dims(normalized_shape)
+    y = _scaled(input - mean(input, dim, True), dim, weight, eps)
+    code = _norm_call("layer_norm", input, dim, weight, bias, eps)
+    return (y if bias is None else y + bias).but(dtype=input.dtype, code=code)
+
+
+@operation("rms_norm")
+def rms_norm(
+    input: Traced,
+    normalized_shape: Host | Sequence[int],
+    weight: Traced | None = None,
+    eps: Traced | None = None,
+) -> Traced:
+    if eps is None:
+        raise NoMatch("it leaves `rms_norm` to choose an epsilon by dtype")
+    dim = _last_dims(normalized_shape)
+    code = _norm_call("rms_norm", input, dim, weight, eps)
+    return _scaled(input, dim, weight, eps).but(dtype=input.dtype, code=code)
+
+
+def _last_dims(shape: Any) -> list[int]:
+    return list(range(-len(shape.value if isinstance(shape, Host) else shape), 0))
+
+
+def _scaled(x: Traced, dim: Dims, weight: Traced | None, eps: Operand) -> Traced:
+    y = x * rsqrt(mean(square(x), dim, True) + eps)
+    return y if weight is None else y * weight
+
+
+def _norm_call(name: str, x: Traced, dim: list[int], *rest: Any) -> Expr:
+    """The stock call, with the shape taken from a tensor and not from the module."""
+    places = [f"{{{index}}}" for index in range(1, len(rest) + 1)]
+    shape = f"{{0}}.shape[{dim[0]}:]"
+    given = [place for place, value in zip(places, rest, strict=True) if value is not None]
+    return Expr(
+        f"F.{name}({{0}}, {shape}, {', '.join(places)})",
+        tuple(map(code_of, (x, *rest))),
+        hint="normalized",
+        maths=f"{name}({', '.join(['{0}', *given])})",
+    )

@@ -1,0 +1,1 @@
+"""Attention, as far as its rotary embedding."""

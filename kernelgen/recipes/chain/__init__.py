@@ -1,0 +1,1 @@
+"""The recipe for any chain of sibling modules. Its forward calls them in order."""

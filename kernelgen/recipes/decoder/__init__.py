@@ -1,0 +1,1 @@
+"""A whole layer of a stack, with every stock module and name kept."""

@@ -1,0 +1,101 @@
+"""A whole layer: the stock forward, with its norms and residual sums joined to its matmuls."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ...core.card import Use
+from ...core.errors import UsageError
+from ...plan import limits
+from ...plan.compiling import compile_flag
+from ...plan.facts import Facts, is_torch_class
+from ...plan.launches import stock_launches
+from ...plan.probing import NoMatch, choose_class
+from ...plan.spec import KernelSpec, Recipe, Request
+from .attention import launches_saved as saved_in_attention
+from .match import Layer, Part, match_layer
+
+_NAMES = {"norm": "norms", "attention": "attention", "mlp": "MLP"}
+
+
+def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
+    if request.stateless:
+        raise UsageError(f"The {recipe.name} recipe needs a Layout.", "Leave out --stateless.")
+    cls, layer = choose_class(
+        facts, request.replaces, lambda cls: match_layer(facts, cls), "layer", recipe.hint
+    )
+    yield _spec(recipe, facts, request, cls, layer)
+    if any(part.kind == "attention" for part in layer.parts):
+        with suppress(NoMatch):  # its attention may be all that a kernel computes
+            yield _spec(recipe, facts, request, cls, match_layer(facts, cls, attention=False))
+
+
+def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer) -> KernelSpec:
+    copied = {part.how: part.method for part in layer.parts if part.method}
+    methods = [*layer.methods, *copied.values()]
+    kinds = {part.kind for part in layer.parts}
+    *most, last = [name for kind, name in _NAMES.items() if kind in kinds]
+    fused = f"{', '.join(most)} and {last}" if most else last
+    from_transformers = {
+        line for m in methods for line in m.from_transformers if line != m.stock_import
+    }
+    return KernelSpec(
+        recipe,
+        Use(facts.key_for(cls), request.name or "FusedLayer"),
+        name=recipe.name,
+        summary=f"replaces `{cls.__name__}` and fuses its {fused}. Every module and weight keeps "
+        "its stock name.",
+        context={
+            "stock": cls.__name__,
+            "cls": cls,
+            "found": layer,
+            "methods": methods,
+            "compiles": compile_flag([] if _is_usual(facts, cls, layer) else facts.calls_of(cls)),
+            "described": _grouped(layer.parts),
+            "imports": sorted({line for method in methods for line in method.imports}),
+            "from_transformers": sorted({*from_transformers, methods[0].stock_import}),
+        },
+        limits=(limits.PATCHES_STAY,),
+    )
+
+
+def _is_usual(facts: Facts, cls: Any, layer: Layer) -> bool:
+    """Whether the layer is norms, an MLP and the usual attention, which are known to compile."""
+    known = {
+        part.cls for part in layer.parts if not part.method or "split_heads(" in part.method.source
+    }
+    children = (c for path in facts.paths_by_class[cls] for c in facts.modules[path].children())
+    return all(type(child) in known or is_torch_class(type(child)) for child in children)
+
+
+def _grouped(parts: list[Part]) -> list[tuple[Part, list[str]]]:
+    """Parts that differ only in their paths are described together."""
+    groups: dict[str, tuple[Part, list[str]]] = {}
+    for part in parts:
+        groups.setdefault(repr(replace(part, path="")), (part, []))[1].append(part.path)
+    return list(groups.values())
+
+
+def _paths(facts: Facts, spec: KernelSpec, part: Part) -> list[str]:
+    paths = (f"{layer}.{part.path}" for layer in facts.paths_by_class[spec.context["cls"]])
+    return [path for path in paths if type(facts.modules.get(path)) is part.cls]
+
+
+def covers(facts: Facts, spec: KernelSpec) -> list[str]:
+    found = list(facts.paths_by_class[spec.context["cls"]])
+    for part in spec.context["found"].parts:
+        for path in _paths(facts, spec, part):
+            found += [path, *(f"{path}.{name}" for name in part.skips)]
+    return found
+
+
+def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
+    saved = len(paths) * spec.context["found"].joins
+    for part in spec.context["found"].parts:
+        found = _paths(facts, spec, part)
+        if part.kind == "attention":
+            saved += saved_in_attention(facts, found)
+        elif part.kind != "block":
+            saved += stock_launches(facts, found) - len(found) * (1 + (part.kind == "mlp"))
+    return saved

@@ -1,0 +1,1 @@
+"""Mixtures of experts: the experts, and the router beside them."""

@@ -1,0 +1,1 @@
+"""The head and the cross-entropy of a language model, fused for training."""

@@ -1,0 +1,1 @@
+"""A norm fused with the MLP that it feeds."""

@@ -1,0 +1,106 @@
+"""Adding kernels to a card's snippet. Every line that its owner wrote there stays."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.card import (
+    Use,
+    entry_lines,
+    find_mapping,
+    find_snippet,
+    read_uses,
+    registration_lines,
+    with_repo,
+    with_snippet,
+    write_snippet,
+)
+from .python import formatted
+from .tree import Settings
+
+
+def with_uses(
+    card: str,
+    uses: tuple[Use, ...],
+    general: Mapping[str, Any],
+    settings: Settings,
+    auto_class: str,
+    inherited: Sequence[str] = (),
+) -> str:
+    """`card`, with those of `uses` that it lacks. `general` is that table of build.toml."""
+    placeholder = f"your-name/{settings.name}"
+    repo_id = general.get("hub", {}).get("repo-id", placeholder).strip()
+    version = general["version"]
+    present = read_uses(card)
+    if not present:
+        code = write_snippet(
+            uses,
+            repo_id=repo_id,
+            version=version,
+            model=settings.model,
+            auto_class=auto_class,
+            inherited=inherited,
+        )
+        return with_snippet(card, formatted(code))
+
+    if repo_id != placeholder and f"{placeholder}:" in str(find_snippet(card)):
+        card = with_repo(card, repo_id, version)
+    for place, use in enumerate(uses):
+        if use not in present:
+            code, keys = str(find_snippet(card)), [known.key for known in read_uses(card)]
+            later = [keys.index(other.key) for other in uses[place:] if other.key in keys]
+            entry = "\n".join(entry_lines(use, *_source_of(code, repo_id, version)))
+            code = _with_entry(code, entry, min(later, default=None))
+            card = with_snippet(card, _with_registration(code, use))
+    return card
+
+
+def _source_of(code: str, repo_id: str, version: int) -> tuple[str, int]:
+    """All kernels of a project come from one build, so a new entry follows the first one."""
+    first = ast.unparse(find_mapping(ast.parse(code))[1].values[0])
+    repo, number = re.search(r"'([^':]+):\w+'", first), re.search(r"'version': (\d+)", first)
+    return repo[1] if repo else repo_id, int(number[1]) if number else version
+
+
+def _with_entry(code: str, entry: str, before: int | None) -> str:
+    """Insert `entry` before the mapping's entry with that index, or else at its end."""
+    _, mapping = find_mapping(ast.parse(code))
+    keys: list[Any] = mapping.keys
+    if before is None:
+        position = _span(code, mapping)[1] - 1
+        last = _span(code, mapping.values[-1])[1]
+        if "," not in re.sub("#.*", "", code[last:position]):
+            code, position = f"{code[:last]},{code[last:]}", position + 1
+    else:
+        position = _span(code, keys[before])[0]
+    indented = textwrap.indent(entry, " " * keys[0].col_offset)
+    head = code[:position]
+    line_start = head.rfind("\n") + 1
+    if head[line_start:].strip():  # the owner has put the mapping on one line
+        return f"{head}\n{indented}\n{code[position:]}"
+    if before is not None:  # comments stay with the entry below them
+        line_start = len(re.sub(r"(?m)(^[ \t]*#.*\n)+\Z", "", head[:line_start]))
+    return f"{code[:line_start]}{indented}\n{code[line_start:]}"
+
+
+def _with_registration(code: str, use: Use) -> str:
+    imports, calls = registration_lines([use])
+    if not calls:
+        return code
+    tree, lines = ast.parse(code), code.split("\n")
+    call, _ = find_mapping(tree)
+    statement = next(node for node in tree.body if call in ast.walk(node))
+    lines.insert(statement.lineno - 1, formatted(calls[0]))
+    return "\n".join([*(line for line in imports if line not in lines), *lines])
+
+
+def _span(code: str, node: Any) -> tuple[int, int]:
+    """Where `node` starts and ends in `code`. The parser counts columns in bytes."""
+    lines = code.encode().splitlines(keepends=True)
+
+    def offset(line: int, column: int) -> int:
+        return len(b"".join([*lines[: line - 1], lines[line - 1][:column]]).decode())
+
+    return offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)

@@ -1,0 +1,1 @@
+"""What a project gets: `project/` is rendered, and `package/` is copied."""

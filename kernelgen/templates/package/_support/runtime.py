@@ -1,0 +1,156 @@
+"""Choosing between a kernel and its reference, and making a kernel work with torch.compile."""
+
+import functools
+import types
+import warnings
+from typing import Any, Callable, Optional
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from .._ops import add_op_namespace_prefix
+from . import backend
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_PLAIN = (Tensor, nn.Parameter)
+_warned: set[str] = set()
+
+
+def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
+    """Whether the kernel can take these tensors. If not, it warns once, except on a CPU."""
+    if x.is_cpu and not backend.INTERPRETED:
+        return False
+    obstacle = backend.obstacle(x)
+    if obstacle is not None:
+        return fall_back(obstacle)
+    if is_transforming():
+        return fall_back("the kernels don't support torch.func, forward-mode AD, tracing or export")
+    for tensor in (x, *others):
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN:
+            return fall_back(f"a {type(tensor).__name__} isn't a plain tensor")
+        if tensor.dtype not in _DTYPES:
+            return fall_back(f"there is no kernel for {tensor.dtype}")
+    return True
+
+
+@torch.compiler.assume_constant_result
+def is_transforming() -> bool:
+    """Whether PyTorch has to see each operation, which it can't inside a kernel.
+
+    That is so under torch.func (vmap and others), forward-mode AD, jit.trace, export and make_fx.
+    """
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+        or (is_in_torch_dispatch_mode() and _is_making_fx())
+    )
+
+
+def _is_making_fx() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return get_proxy_mode() is not None
+
+
+def fits_a_row(x: Tensor, widest: int, *parameters: Optional[Tensor]) -> bool:
+    """Whether a kernel that holds a whole row can take `x`, with parameters of one row each."""
+    width = x.shape[-1]
+    if not 0 < width <= widest:
+        return fall_back(f"the kernel takes widths from 1 to {widest}")
+    for parameter in parameters:
+        if parameter is not None and parameter.shape != (width,):
+            return fall_back("a parameter isn't one row as wide as the input")
+    return True
+
+
+def is_decoding(x: Tensor, row: Any, widest: int) -> bool:
+    """Whether this is eager inference on a GPU, with a plain parameter `row` as wide as `x`.
+
+    If so, an op can skip its other checks, which take longer than the kernel does for one token.
+    """
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and type(x) is Tensor
+        and type(row) is nn.Parameter
+        and x.is_cuda
+        and backend.obstacle(x) is None
+        and not is_transforming()
+        and x.dtype is row.dtype
+        and x.dtype in _DTYPES
+        and row.ndim == 1
+        and 0 < row.numel() == x.shape[-1] <= widest
+        and row.is_contiguous()
+    )
+
+
+@torch.compiler.assume_constant_result  # warns while tracing, which avoids a graph break
+def fall_back(reason: str) -> bool:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"Running PyTorch code in place of a kernel: {reason}.", stacklevel=2)
+    return False
+
+
+def needs_grad(*tensors: Optional[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def is_unhooked(layer: nn.Module) -> bool:
+    """Whether a kernel may read `layer.weight` directly.
+
+    With hooks, offloading, quantisation or sharding it may not, and the layer has to be called.
+    """
+    return unhooked_weight(layer) is not None
+
+
+def unhooked_weight(layer: nn.Module) -> Optional[Tensor]:
+    """`layer.weight`, if `is_unhooked(layer)`."""
+    # `kernelize` binds a method as `forward`; offloading and other wrappers put a plain callable.
+    is_wrapped = not isinstance(layer.forward, types.MethodType)
+    if is_wrapped or layer._forward_hooks or layer._forward_pre_hooks:
+        return None
+    weight = layer._parameters.get("weight")  # faster than `layer.weight`, which may be an alias
+    weight = layer.weight if weight is None else weight
+    return weight if type(weight) is nn.Parameter else None
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether reading `layer.weight` is the same as calling `layer`. Not so for an adapter."""
+    return (
+        type(layer) is nn.Linear
+        and "forward" not in layer.__dict__
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and type(layer._parameters.get("weight")) is nn.Parameter  # faster than `layer.weight`
+    )
+
+
+def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a function as one custom op for `torch.compile`. `fake` describes its outputs.
+
+    Eager calls bypass the op, because dispatching it takes as long as the launch itself.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if not backend.AVAILABLE:  # it is never called, and an old Torch couldn't register it
+            return function
+        name = add_op_namespace_prefix(function.__name__.lstrip("_"))
+        op = torch.library.custom_op(name, function, mutates_args=())
+        op.register_fake(fake)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            return op(*args) if torch.compiler.is_compiling() else function(*args)
+
+        return call
+
+    return decorate
+
+
+def contiguous(tensor: Optional[Tensor]) -> Optional[Tensor]:
+    return None if tensor is None else tensor.contiguous()

@@ -1,0 +1,101 @@
+"""Block sizes and the grid for a kernel that takes tiles of rows and columns."""
+
+import functools
+from typing import Any, NamedTuple, Optional
+
+import torch
+import triton
+from torch import Tensor
+
+from .launch import Launch, cdiv, is_hopper, processor_count
+from .partial_sums import new_parts, totals
+
+WARP_COLS = 256  # what one warp loads at once, in 16 bits
+SHORT_LOOP = 16  # one program does so many tiles sooner than a second launch could add up parts
+SHARED_BYTES = 200 * 1024  # that a pipeline may take on Hopper
+
+
+class Tuning(NamedTuple):
+    elements: int  # in one tile, a power of two. A row that has to stay whole may be wider.
+    warps: int  # for a tile of that size. The two grow and shrink together.
+    # These two are for a backward kernel that loops over rows, to sum a weight's gradient.
+    programs_per_sm: int = 1
+    stages: int = 1  # of software pipelining, on Hopper
+
+
+class Grid(NamedTuple):
+    launch: Launch
+    programs: int
+    splits: int  # how many programs divide the rows among them
+    col_blocks: int  # and the columns
+
+
+class Tiling:
+    def __init__(
+        self,
+        kernel: Any,
+        tuning: Tuning,
+        *,
+        whole_rows: bool = False,
+        loads: int = 1,
+        fma: bool = True,
+    ) -> None:
+        """`loads` counts the tiles that each step of a loop reads, which a pipeline has to hold.
+
+        Turn `fma` off where a product's mean is taken from it. A fused multiply-add would subtract
+        it from the unrounded product, and a constant row would no longer give zero.
+        """
+        self.options = {} if fma else {"enable_fp_fusion": False}
+        self.kernel, self.tuning, self.whole_rows, self.loads = kernel, tuning, whole_rows, loads
+        self.grid = functools.lru_cache(maxsize=4096)(self._grid)
+        self._launches: dict[tuple, Launch] = {}
+
+    def _grid(self, rows: int, width: int = 1, others: int = 1, device: int = -1) -> Grid:
+        """`others` counts the positions along any further axes, such as groups or channels."""
+        elements, warps, programs_per_sm, stages = self.tuning
+        cols = triton.next_power_of_2(width)
+        if not self.whole_rows:
+            cols = min(cols, elements)
+        elif cols > elements:
+            growth, elements = cols // elements, cols
+            warps, programs_per_sm = min(warps * growth, 16), max(1, programs_per_sm // growth)
+        elif WARP_COLS < cols < WARP_COLS * warps:
+            # A reduction is slow if the warps divide both a tile's rows and its columns.
+            share = WARP_COLS * warps // cols
+            elements, warps = max(elements // share, cols), warps // share
+            programs_per_sm = programs_per_sm * share * 3 // 4  # fewer fit in the registers
+        pipeline_bytes = (stages - 1) * self.loads * elements * 4
+        if stages > 1 and not (
+            device >= 0 and is_hopper(device) and pipeline_bytes <= SHARED_BYTES
+        ):
+            stages = 1
+        settings = {
+            "WIDTH": width,
+            "BLOCK": elements,
+            "BLOCK_ROWS": max(1, elements // cols),
+            "BLOCK_COLS": cols,
+            "STAGES": stages,
+        }
+        splits, col_blocks = cdiv(rows, settings["BLOCK_ROWS"]), cdiv(width, cols)
+        settings = {name: settings[name] for name in self.kernel.arg_names if name in settings}
+        if "STAGES" in settings:
+            resident = programs_per_sm * processor_count(device)
+            is_short = splits <= SHORT_LOOP and others * col_blocks == 1
+            splits = 1 if is_short else min(splits, cdiv(resident, others * col_blocks))
+        key = tuple(settings.values())
+        if key not in self._launches:
+            self._launches[key] = Launch(self.kernel, **settings, **self.options, num_warps=warps)
+        return Grid(self._launches[key], splits * others * col_blocks, splits, col_blocks)
+
+
+def parts_for(weight: Optional[Tensor], count: int) -> Optional[Tensor]:
+    """Room for `count` partial sums of a gradient. A single one is the gradient itself."""
+    if count == 1 and weight is not None:
+        return torch.empty_like(weight)
+    return new_parts(count, weight)
+
+
+def total_of(parts: Any, weight: Optional[Tensor]) -> Optional[Tensor]:
+    if weight is None or parts.numel() == weight.numel():
+        return parts
+    return totals([parts], (weight,))[0]

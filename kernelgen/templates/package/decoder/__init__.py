@@ -1,0 +1,243 @@
+"""A layer's steps, each fused with the norm before it and the residual sum after it.
+
+The functions take the layer's own modules. One that is hooked, wrapped, replaced, quantised,
+offloaded or sharded is called, with the values that the stock layer gives it.
+"""
+
+from typing import Any, NamedTuple, Optional
+
+import torch
+from torch import Tensor, nn
+
+from .._support.assumptions import value_at
+from .._support.runtime import needs_grad, use_kernel
+from ..layer_norm import layer_norm
+from ..mlp import activate
+from ..rms_norm import rms_norm
+from . import branch, one_token
+from .attention import attend, attend_with_sinks
+from .children import (
+    NO_RMS,
+    Copy,
+    Mlp,
+    Norm,
+    Rms,
+    describe,
+    how_to_compute,
+    is_untouched,
+    rms_weight,
+    variant_of,
+    weights_of,
+)
+from .reference import Settings
+
+__all__ = [
+    "Around",
+    "Copy",
+    "Mlp",
+    "Norm",
+    "attend",
+    "attend_with_sinks",
+    "describe",
+    "finish",
+    "normalize",
+    "project_together",
+    "run",
+]
+
+
+class Around(NamedTuple):
+    """The steps around a child: `residual + gain * dropout(post_norm(child(norm(x))))`."""
+
+    norm: Any = None
+    post_norm: Any = None
+    dropout: Any = None
+    gain: Any = None
+    residual: Optional[Tensor] = None
+
+    def after(self) -> "Around":
+        return Around(None, self.post_norm, self.dropout, self.gain, self.residual)
+
+
+_NOTHING = Around()
+_MOST_LAYERS = 3  # that one launch reads
+
+
+def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
+    """`child(*args, **kwargs)` with the steps around it, on its first argument and first result."""
+    how = None if type(child) is nn.Linear else how_to_compute(child)
+    if type(how) is Copy:
+        return how.forward(child, around, *args, **kwargs)
+    if len(args) == 1 and not kwargs:
+        if type(child) is nn.Linear:
+            return _linear(args[0], around, child, one_token.applies(args[0]))
+        if type(how) is Mlp and not (how.rates and _drops(child, how)):
+            return _mlp(args[0], around, child._modules, how)
+    if around.norm is not None:
+        if args:
+            args = (normalize(args[0], around.norm), *args[1:])
+        else:
+            first = next(iter(kwargs))
+            kwargs[first] = normalize(kwargs[first], around.norm)
+    return finish(child(*args, **kwargs), around)
+
+
+def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, list[int]]:
+    """The outputs of `layers` for `norm(x)` side by side, and the width of each."""
+    if len(layers) > _MOST_LAYERS:
+        x = normalize(x, norm)
+        head, widths = project_together(x, None, layers[:_MOST_LAYERS])
+        tail, others = project_together(x, None, layers[_MOST_LAYERS:])
+        return torch.cat([head, tail], -1), widths + others
+    if one_token.applies(x) and (found := one_token.project(x, norm, layers)):
+        return found
+    x, rms = _enter(x, norm)
+    y = _fused(x, rms, _NOTHING, layers)
+    if y is not None:
+        return y, [layer._parameters["weight"].shape[0] for layer in layers]
+    x = _apply(x, rms)
+    parts = [layer(x) for layer in layers]
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0], [part.shape[-1] for part in parts]
+
+
+def normalize(x: Tensor, norm: Any) -> Tensor:
+    """`norm(x)`, or `x` if there is no norm."""
+    how = how_to_compute(norm)
+    if type(how) is not Norm:
+        return x if norm is None else norm(x)
+    weight = None if how.weight is None else getattr(norm, how.weight)
+    eps, offset, cast_first = variant_of(norm, how)
+    if not how.centered and how.bias is None:
+        return rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
+    bias = None if how.bias is None else getattr(norm, how.bias)
+    return layer_norm(
+        x, weight, bias, eps, centered=how.centered, offset=offset, cast_first=cast_first
+    )
+
+
+def finish(y: Any, around: Around) -> Any:
+    """The steps after the child, one at a time."""
+    _, post_norm, dropout, gain, residual = around
+    if post_norm is None and dropout is None and gain is None and residual is None:
+        return y
+    if isinstance(y, tuple):
+        return (finish(y[0], around), *y[1:])
+    y = normalize(y, post_norm)
+    y = y if dropout is None else dropout(y)
+    y = y if gain is None else y * gain
+    return y if residual is None else residual + y
+
+
+def _linear(x: Tensor, around: Around, layer: Any, is_one_token: bool) -> Tensor:
+    norm, post_norm, dropout, gain, residual = around
+    if is_one_token and gain is None and (dropout is None or _is_idle(dropout)):
+        found = one_token.project(x, norm, [layer], None, False, post_norm, residual)
+        if found:
+            return found[0]
+    x, rms = _enter(x, norm)
+    y = _fused(x, rms, around, [layer])
+    return finish(layer(_apply(x, rms)), around) if y is None else y
+
+
+def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
+    first, down = [children[name] for name in how.first], children[how.down]
+    if one_token.applies(x):
+        found = one_token.project(x, around.norm, first, how.activation, how.gated)
+        if found:
+            return _linear(found[0], around.after(), down, True)
+    x, rms = _enter(x, around.norm)
+    y = _fused(x, rms, around, first, down, how)
+    if y is not None:
+        return y
+    x = _apply(x, rms)
+    if len(first) == 2:
+        hidden = activate(first[0](x), how.activation, up=first[1](x))
+    else:
+        hidden = activate(first[0](x), how.activation, gated=how.gated)
+    return run(down, around.after(), hidden)
+
+
+def _drops(mlp: nn.Module, how: Mlp) -> bool:
+    """A dropout module has a mode of its own, which need not be the MLP's."""
+    for rate in how.rates:
+        owner = mlp._modules.get(rate.partition(".")[0], mlp)
+        if owner is not None and owner.training and value_at(mlp, rate):
+            return True
+    return False
+
+
+def _enter(x: Tensor, norm: Any) -> tuple[Tensor, Rms]:
+    """An RMSNorm is left for the matmul to take in. Any other norm is applied here."""
+    if norm is None:
+        return x, NO_RMS
+    rms = rms_weight(norm, x.dtype, x.shape[-1])
+    return normalize(x, norm) if rms[0] is None else x, rms
+
+
+def _apply(x: Tensor, rms: Rms) -> Tensor:
+    return x if rms[0] is None else branch.fused_norm(x, rms[0], *rms[1])
+
+
+def _fused(
+    x: Tensor,
+    rms: Rms,
+    around: Around,
+    first: list[Any],
+    down: Any = None,
+    mlp: Optional[Mlp] = None,
+) -> Optional[Tensor]:
+    """`reference.branch`, or None if the linear layers have to be called."""
+    if not use_kernel(x) or not x.numel():
+        return None
+    dtype, shape, device = x.dtype, x.shape, "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
+        return None
+    layers = weights_of(first, dtype, shape[-1])
+    if layers is None:
+        return None
+    last: Any = (None, None)
+    width, activation, gated = layers[0].shape[0], None, False
+    if mlp is not None:
+        activation, gated = mlp.activation, mlp.gated
+        if len(first) == 2 and layers[2].shape[0] != width:
+            return None
+        last = weights_of([down], dtype, width * len(first) // (1 + gated))
+        if last is None:
+            return None
+        width = last[0].shape[0]
+
+    (scale, variant), (_, post_norm, dropout, gain, residual) = rms, around
+    post_scale, post_variant = NO_RMS if post_norm is None else rms_weight(post_norm, dtype, width)
+    ends_here = (
+        (post_norm is None or post_scale is not None)
+        and (dropout is None or _is_idle(dropout))
+        and (gain is None or (type(gain) in (int, float) and post_norm is None))
+        and (gain is None if residual is None else _fits(residual, dtype, (*shape,), width))
+    )
+    if not ends_here:
+        post_scale, gain, residual = None, None, None
+    settings = Settings(variant, activation, gated, post_variant, 1.0 if gain is None else gain)
+    tensors = (x.contiguous(), residual, scale, post_scale, *last, *layers)
+
+    compiling = torch.compiler.is_compiling()
+    if not (torch.is_grad_enabled() and needs_grad(*tensors)):
+        y = (branch.infer_compiled if compiling else branch.infer)(settings, *tensors)
+    elif compiling:
+        y = branch.train_compiled(settings, *tensors)
+    else:
+        y = branch.Branch.apply(*tensors, settings)
+    return y if ends_here else finish(y, around)
+
+
+def _is_idle(dropout: Any) -> bool:
+    is_plain = type(dropout) is nn.Dropout and is_untouched(dropout)
+    return is_plain and not (dropout.training and dropout.p)
+
+
+def _fits(residual: Any, dtype: torch.dtype, shape: tuple[int, ...], width: int) -> bool:
+    return (
+        type(residual) is Tensor
+        and residual.dtype == dtype
+        and residual.shape == (*shape[:-1], width)
+        and residual.is_contiguous()
+    )

@@ -1,0 +1,159 @@
+"""`reference.branch` from the norm's and the MLP's kernels, as one autograd node.
+
+The caller has checked the tensors: they are contiguous, and of one dtype.
+"""
+
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+from .._support import backend
+from .._support.autograd import backward_or_reference
+from .._support.runtime import opaque
+from ..mlp import activate
+from ..rms_norm import rms_norm
+from . import reference
+from .reference import Settings
+
+if backend.AVAILABLE:
+    from ..mlp import activation_kernel, projection_kernel, tuning
+    from ..rms_norm import kernel as norm_kernel
+
+
+def infer(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> Tensor:
+    """With no gradient. One token takes a launch for each matmul, and one for a `post_norm`."""
+    scale, post_scale, down, down_bias, *layers = weights
+    norm, activation, gated, post_norm, gain = settings
+    if scale is not None and x.numel() != x.shape[-1]:
+        x, scale = norm_kernel.forward(x, scale, *norm), None
+    project = projection_kernel.forward_layers
+    if down is not None:
+        x = project(x, layers, activation, gated, None, 1.0, scale, norm[0], norm[1])
+        layers, scale, norm = [down, down_bias], None, reference.NO_NORM
+    if post_scale is None:
+        return project(x, layers, None, False, residual, gain, scale, norm[0], norm[1])
+    y = project(x, layers, None, False, None, 1.0, scale, norm[0], norm[1])
+    return norm_kernel.forward(y, post_scale, *post_norm, residual)
+
+
+def infer_compiled(
+    settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
+) -> Tensor:
+    numbers = [*map(float, settings.norm), *map(float, settings.post_norm), float(settings.gain)]
+    return _branch(x, residual, list(weights), numbers, settings.activation, settings.gated)
+
+
+def train_compiled(
+    settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
+) -> Tensor:
+    """The compiler sees the matmuls and the sum, and needs no help to make one node of them."""
+    return reference.branch(settings, x, residual, *weights, norm=fused_norm, activate=activate)
+
+
+def fused_norm(x: Tensor, weight: Tensor, eps: float, offset: float, cast_first: bool) -> Tensor:
+    return rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
+
+
+def _output(x: Tensor, residual: Optional[Tensor], weights: list[Any], *settings: Any) -> Tensor:
+    last = weights[4::2] if weights[2] is None else weights[2:3]
+    return x.new_empty((*x.shape[:-1], sum(weight.shape[0] for weight in last)))
+
+
+@opaque(_output)
+def _branch(
+    x: Tensor,
+    residual: Optional[Tensor],
+    weights: list[Optional[Tensor]],
+    numbers: list[float],
+    activation: Optional[str],
+    gated: bool,
+) -> Tensor:
+    norm, post_norm = ((numbers[i], numbers[i + 1], bool(numbers[i + 2])) for i in (0, 3))
+    return infer(Settings(norm, activation, gated, post_norm, numbers[6]), x, residual, *weights)
+
+
+def _reference(*saved: Any) -> Tensor:
+    *tensors, settings = saved
+    return reference.branch(settings, *tensors[:-3])
+
+
+class Branch(torch.autograd.Function):
+    """Takes the tensors of `reference.branch`, and then its settings."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        x, residual, scale, post_scale, down, down_bias, *layers, settings = inputs
+        norm, activation, gated, (eps, offset, cast_first), gain = settings
+        normed = last_input = x if scale is None else norm_kernel.forward(x, scale, *norm)
+        wide = before_norm = None
+        if down is not None:
+            last_input, wide = projection_kernel.forward_keeping(normed, layers, activation, gated)
+            layers = [down, down_bias]
+        if post_scale is not None:
+            before_norm = projection_kernel.forward_layers(last_input, layers, None, False)
+            y = norm_kernel.forward(before_norm, post_scale, eps, offset, cast_first, residual)
+        else:
+            y = projection_kernel.forward_layers(last_input, layers, None, False, residual, gain)
+
+        # Only the weights' gradients read the norm's result.
+        normed = normed if any(ctx.needs_input_grad[6::2]) else None
+        ctx.save_for_backward(*inputs[:-1], normed, wide, before_norm)
+        ctx.settings, ctx.adds_input = (settings,), residual is x and scale is not None
+        # With a bias, F.linear gives a view, which autograd wouldn't let the caller change.
+        return y if y._base is None else y.detach()
+
+    @staticmethod
+    @backward_or_reference(_reference)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
+        *inputs, normed, wide, before_norm = ctx.saved_tensors
+        x, residual, scale, post_scale, down, _, *first = inputs
+        (settings,), needs = ctx.settings, ctx.needs_input_grad
+        grads: list[Any] = [None] * len(needs)
+        dy = dy.contiguous()
+        if needs[1] and not ctx.adds_input:
+            grads[1] = dy
+        grad = dy if residual is None or settings.gain == 1 else dy * settings.gain
+        if post_scale is not None:
+            eps, offset, _ = settings.post_norm
+            grad, grads[3] = norm_kernel.backward(grad, before_norm, post_scale, eps, offset)
+        grad = grad.view(-1, grad.shape[-1])
+        if down is not None:
+            hidden = grad.mm(down)  # holds its gradient, until the kernel writes it again
+            variant = settings.activation, settings.gated, hidden if needs[4] else None
+            (dwide,) = activation_kernel.backward(hidden, wide, None, *variant)
+            grads[4:6] = _layer_gradients(grad, hidden, [down], needs[4:6])
+            grad = dwide.view(-1, dwide.shape[-1])
+        grads[6:-1] = _layer_gradients(grad, normed, first[::2], needs[6:-1])
+        if needs[0] or needs[2]:
+            grad = _input_gradient(grad, first[::2])
+            if scale is None:
+                grads[0] = grad.view(*x.shape)
+            else:
+                (eps, offset, _), added = settings.norm, dy if ctx.adds_input else None
+                grads[0], grads[2] = norm_kernel.backward(grad, x, scale, eps, offset, added)
+        return tuple(grads)
+
+
+def _layer_gradients(dy: Tensor, x: Any, weights: list[Tensor], needs: Any) -> list[Any]:
+    """For the weight and the bias of each layer in turn. One matmul serves all the layers."""
+    grads: list[Any] = [None] * len(needs)
+    sizes = [weight.shape[0] for weight in weights]
+    if any(needs[::2]):
+        dweight = dy.T.mm(x if x.ndim == 2 else x.view(-1, x.shape[-1]))
+        grads[::2] = dweight.split_with_sizes(sizes) if len(sizes) > 1 else [dweight]
+    if any(needs[1::2]):
+        grads[1::2] = dy.sum(0).split_with_sizes(sizes)
+    return grads
+
+
+def _input_gradient(dy: Tensor, weights: list[Tensor]) -> Tensor:
+    if len(weights) == 1:
+        return dy.mm(weights[0])
+    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * weights[0].shape[1], len(weights)):
+        return dy.mm(torch.cat(weights))
+    parts = dy.split_with_sizes([weight.shape[0] for weight in weights], 1)
+    dx = parts[0].mm(weights[0])
+    for part, weight in zip(parts[1:], weights[1:]):
+        dx.addmm_(part, weight)
+    return dx

@@ -1,0 +1,69 @@
+"""A layer's fused steps in plain PyTorch: what the kernels must equal."""
+
+from typing import Any, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..mlp.reference import activate
+from ..rms_norm.reference import rms_norm
+
+Variant = tuple[float, float, bool]  # an RMSNorm's eps, offset and cast_first
+NO_NORM = (0.0, 0.0, False)
+
+
+class Settings(NamedTuple):
+    norm: Variant = NO_NORM
+    activation: Optional[str] = None
+    gated: bool = False
+    post_norm: Variant = NO_NORM
+    gain: float = 1.0
+
+
+def branch(
+    settings: Settings,
+    x: Tensor,
+    residual: Optional[Tensor],
+    *weights: Any,
+    norm: Any = rms_norm,
+    activate: Any = activate,
+) -> Tensor:
+    """`residual + gain * post_norm(down(activation(first(norm(x)))))`. Only `first` is required.
+
+    `weights` are those of the two norms, the weight and the bias of `down`, and then those of each
+    first layer. The first layers' outputs lie side by side.
+    """
+    scale, post_scale, down, down_bias, *first = weights
+    if scale is not None:
+        x = norm(x, scale, *settings.norm)
+    parts = [F.linear(x, *layer) for layer in zip(first[::2], first[1::2])]
+    if settings.activation is None:
+        y = torch.cat(parts, dim=-1)
+    elif len(parts) == 2:
+        y = F.linear(activate(parts[0], settings.activation, up=parts[1]), down, down_bias)
+    else:
+        y = F.linear(activate(parts[0], settings.activation, gated=settings.gated), down, down_bias)
+    if post_scale is not None:
+        y = norm(y, post_scale, *settings.post_norm)
+    return y if residual is None else residual + settings.gain * y
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Optional[Tensor],
+    scaling: float,
+    sinks: Optional[Tensor] = None,
+) -> Tensor:
+    """Takes (batch, heads, tokens, size), and gives (batch, tokens, heads, size).
+
+    `sinks` adds one logit to each head's softmax. The mask is then added to the scores.
+    """
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    if sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scaling).transpose(1, 2)
+    scores = q @ k.mT * scaling + (0 if mask is None else mask)
+    logits = torch.cat([scores, sinks.to(scores)[:, None, None].expand_as(scores[..., :1])], -1)
+    return (logits.softmax(-1)[..., :-1] @ v).transpose(1, 2)

@@ -1,0 +1,133 @@
+"""Putting the fused loss into a model, whose own `forward` still runs from start to end.
+
+In a training step with labels, the head returns `Deferred` logits. Every other call is untouched.
+"""
+
+import inspect
+import threading
+from typing import Any, Optional
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from .._support.holders import for_each_model, is_model
+from .._support.layout import own_output_recorders
+from .._support.runtime import fall_back, is_transforming
+from .deferred import Deferred, HeadInput
+from .late import late_logits
+
+_step = threading.local()  # `head` and `loss`, from when a model is called until its head is
+
+
+def add_loss(backbone: nn.Module, loss: nn.Module) -> nn.Module:
+    """Give `loss` to the model that comes to hold `backbone`, as its child `fused_loss`."""
+    waiting = [loss]
+
+    def join(model: Any) -> None:
+        for inner in filter(is_model, (model, *backbone.modules())):
+            own_output_recorders(inner)
+        if waiting and not hasattr(model, "fused_loss"):
+            _install(model, waiting.pop())
+
+    for_each_model(backbone, join)
+    return backbone
+
+
+def _install(model: Any, loss: Any) -> None:
+    model.fused_loss = loss
+    loss.enabled = True
+    arguments = list(inspect.signature(model.forward).parameters)
+    if "labels" not in arguments:
+        return
+    loss.labels_position = arguments.index("labels")
+
+    def post_init() -> None:  # a model builds its head after its backbone, and then calls this
+        del model.post_init
+        model.post_init()
+        if (head := model.get_output_embeddings()) is not None:
+            head.register_forward_pre_hook(_before_head)
+            model.register_forward_pre_hook(_before_model, with_kwargs=True)
+            model.register_forward_hook(_after_model, prepend=True, always_call=True)
+
+    model.post_init = post_init
+
+
+def _before_model(model: Any, args: tuple, kwargs: dict) -> None:
+    loss, _step.head = model.fused_loss, None
+    if not (model.training and loss.enabled) or is_transforming():
+        return
+    position = loss.labels_position
+    if (args[position] if position < len(args) else kwargs.get("labels")) is None:
+        return
+    head = model.get_output_embeddings()
+    if reason := _obstacle(model, head):
+        fall_back(f"the fused loss is off, since {reason}")
+        return
+    if _before_head not in head._forward_pre_hooks.values():  # the head has been replaced
+        head.register_forward_pre_hook(_before_head)
+    _step.head, _step.loss = head, loss
+
+
+def _obstacle(model: Any, head: nn.Module) -> Optional[str]:
+    """Why the logits can't be deferred: other code would meet them, or the weight could move."""
+    if "_loss_function" in vars(model) or not _is_stock(type(model).forward):
+        return "the model has a loss function or a forward of its own"
+    if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter:
+        return "the head is wrapped, quantised or sharded"
+    if not all(map(_is_bare, _path(model, head))):
+        return "the head is offloaded, sharded or hooked"
+    return None
+
+
+def _is_stock(function: Any) -> bool:
+    return function.__module__.startswith("transformers.")
+
+
+def _path(model: Any, head: nn.Module) -> list[nn.Module]:
+    """The modules below `model` that the head's output passes through."""
+    beside = [child for child in model.children() if child is not model.base_model]
+    return [m for child in beside for m in child.modules() if any(n is head for n in m.modules())]
+
+
+def _is_bare(module: nn.Module) -> bool:
+    return not (
+        "forward" in vars(module)
+        or any(hook is not _before_head for hook in module._forward_pre_hooks.values())
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    )
+
+
+def _before_head(head: nn.Module, args: tuple) -> Optional[tuple]:
+    if getattr(_step, "head", None) is not head:
+        return None
+    loss, _step.head, _step.loss = _step.loss, None, None
+    return (HeadInput(args[0], loss),) if args and type(args[0]) is Tensor else None
+
+
+def _after_model(model: Any, args: tuple, output: Any) -> Any:
+    _step.head = _step.loss = None
+    if not model.training or output is None:
+        return None
+    if type(output) is tuple:
+        return tuple(_returned(item, model) for item in output)
+    for name, item in list(output.items()) if isinstance(output, dict) else ():
+        if isinstance(item, Deferred):
+            output[name] = _returned(item, model)
+    return output
+
+
+def _returned(item: Any, model: Any) -> Any:
+    if not isinstance(item, Deferred):
+        return item
+    if item.computed is not None:
+        return item.computed
+    if torch.compiler.is_compiling():  # a graph can't return a late tensor
+        item.readable = False
+        return item
+    return late_logits(item, model.get_output_embeddings())

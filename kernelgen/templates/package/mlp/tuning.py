@@ -1,0 +1,79 @@
+"""Launch settings for the projection kernels. They are fixed rules, so nothing is autotuned.
+
+They were measured on Hopper. Other cards get the one-row kernel, and cuBLAS for more rows.
+"""
+
+from typing import Optional
+
+import triton
+
+from .._support.backend import INTERPRETED
+from .._support.launch import cdiv, is_hopper, processor_count
+
+MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
+# In a wider model, fusing the activation saves little, and cuBLAS is faster at the power limit.
+WIDEST = 3072
+SHORT_MATMUL = 2**35  # in multiplications: about 0.1 ms
+
+
+def row_settings(n: int, k: int, gated: bool) -> dict[str, int]:
+    if INTERPRETED:  # the interpreter's time grows with the number of programs
+        return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16}
+    if k <= 1024:
+        return {"BLOCK_N": 2, "BLOCK_K": 512, "num_warps": 2}
+    if not gated and 2048 < k <= 4096:
+        return {"BLOCK_N": 1 if n <= k else 2, "BLOCK_K": 4096, "num_warps": 8}
+    if k % 2048 == 0:
+        return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8 if gated else 4}
+    if gated:
+        return {"BLOCK_N": 1, "BLOCK_K": 512, "num_warps": 2}
+    return {"BLOCK_N": 2, "BLOCK_K": 1024, "num_warps": 4}
+
+
+def few_settings(n: int, k: int, gated: bool, device: int) -> Optional[dict[str, int]]:
+    """Settings for up to 16 rows, or None where cuBLAS is faster."""
+    if INTERPRETED:
+        return {"BLOCK_N": 64, "BLOCK_K": 128 if gated else 32, "SPLIT": 1 if gated else 4}
+    if not is_hopper(device) or k % 16:
+        return None
+    share = cdiv(n, processor_count(device))  # outputs for each SM
+    if gated:
+        return {"BLOCK_N": 32, "BLOCK_K": 256, "SPLIT": 1, "num_stages": 5 if share <= 32 else 3}
+    if share > 32:  # each program fills an SM, so a second wave would double the time
+        return None
+    block = max(8, triton.next_power_of_2(share))
+    return {"BLOCK_N": block, "BLOCK_K": 128, "SPLIT": 4, "num_stages": 5}
+
+
+def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Optional[dict[str, int]]:
+    """Settings for a matmul that is so short that the host limits it, or None for any other."""
+    if not (INTERPRETED or is_hopper(device)) or n % 16 or k % 64 or min(n, k) < 128 or rows < 1024:
+        return None
+    columns, processors = n * (1 + gated), processor_count(device)
+    waves = cdiv(cdiv(rows, 128) * cdiv(columns, 256), processors)
+    is_full = rows * columns >= 0.85 * waves * processors * 128 * 256
+    if rows * columns * k > (SHORT_MATMUL if is_full else SHORT_MATMUL // 4):
+        return None
+    block = (256 if is_full else 128) // (1 + gated)
+    return {"BLOCK_M": 128, "BLOCK_N": block, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+
+
+def fills_the_card(rows: int, n: int, k: int, device: int) -> bool:
+    """Whether `MANY`'s tiles are mostly full, and keep every SM busy for two waves."""
+    if not (INTERPRETED or is_hopper(device)) or n % 8 or k % 8 or rows < 512:
+        return False
+    if k > WIDEST:
+        return False
+    block, processors = MANY["BLOCK"], processor_count(device)
+    waves = cdiv(cdiv(rows, block) * cdiv(n, block), processors)
+    return waves >= 2 and rows * n >= 0.85 * waves * processors * block * block
+
+
+def wants_halves(rows: int, k: int) -> bool:
+    """Whether to run gate and up as two matmuls. For one this large, cuBLAS is slower."""
+    return k > WIDEST and rows >= 2048
+
+
+def wants_one_matmul(rows: int, elements: int, layers: int) -> bool:
+    """Whether to concatenate several layers' weights first. For small ones, launches cost more."""
+    return rows >= 1024 and elements <= (layers - 1) * 2**23

@@ -1,0 +1,153 @@
+"""`kernelgen.from_pretrained`: a model with a package's kernels, on any device."""
+
+import logging
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from ..compare.checkpoints import unloaded
+from ..compare.proof import try_on_twin
+from ..core.errors import KernelgenError, Refused, UsageError
+from ..core.project import StrPath, read_text
+from ..loading.adapters import apply_adapter, read_adapter
+from ..loading.arguments import PLACEMENT, model_to_load
+from ..loading.package import Package, open_package
+from ..loading.patching import load_with_kernels, load_without_kernels, own_refusal
+from ..model import ModelSource, build_twin, dump_config
+from ..model.quiet import quietly
+from ..model.skeleton import true_size_model
+
+log = logging.getLogger(__name__)
+
+
+def from_pretrained(
+    model: StrPath | None,
+    kernel: StrPath | None = None,
+    *,
+    kernel_version: int | None = None,
+    adapter: StrPath | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Load `model` with the kernels of a project, a folder of builds or a Hub repo.
+
+    The kernels run in `eval()` and `train()`, and no global state of Transformers is changed.
+    With a PEFT `adapter`, trained with these kernels or without, the result is a `PeftModel`.
+    Other arguments mean what they mean to Transformers' `from_pretrained`, and the kernels are
+    refused if they don't fit the model that results. A repo needs `trust_remote_code=True`.
+    """
+    if kwargs.pop("kernel_config", None) is not None:
+        raise UsageError(
+            "kernelgen.from_pretrained makes the `kernel_config` from the package's card.",
+            "Leave it out, or call Transformers' own `from_pretrained`.",
+        )
+    use_kernels = kwargs.pop("use_kernels", None)
+    wants_info = kwargs.pop("output_loading_info", False)
+    source = model_to_load(model, kwargs)
+    kwargs.pop("code_revision", None)  # only an Auto class takes it, and the class is now known
+    trained = None if adapter is None else read_adapter(adapter, token=kwargs.get("token"))
+
+    if use_kernels is False:
+        loaded, info = _load_stock(source, kwargs)
+    else:
+        trusted = bool(kwargs.get("trust_remote_code"))
+        package = open_package(kernel, version=kernel_version, trust_remote_code=trusted)
+        loaded, info = _load_if_it_fits(package, source, kwargs)
+    if trained:
+        stock = true_size_model(source)
+        loaded = apply_adapter(loaded, stock, trained, offload_folder=kwargs.get("offload_folder"))
+    return (loaded, info) if wants_info else loaded
+
+
+def _load_stock(source: ModelSource, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return load_without_kernels(
+        source.model_class, source.checkpoint, output_loading_info=True, **arguments
+    )
+
+
+def _load_if_it_fits(
+    package: Package, source: ModelSource, arguments: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    if fault := _fault_on_twin(package, source):
+        raise _misfit(source, fault)
+    try:
+        loaded, info = load_with_kernels(
+            source.model_class,
+            source.checkpoint,
+            package,
+            keep_defaults=True,
+            output_loading_info=True,
+            **arguments,
+        )
+    except ValueError as error:
+        if fault := own_refusal(error):
+            raise _misfit(source, fault) from None
+        raise
+    if info["unexpected_keys"] and hasattr(loaded, "peft_config"):
+        raise Refused(
+            f"{source.name} holds an adapter, and Transformers dropped its "
+            f"{min(info['unexpected_keys'])}.",
+            "Name the base model, and pass this one as `adapter=`.",
+        )
+    if info["missing_keys"] and info["unexpected_keys"]:
+        _require_stock_keys(source, arguments, info)
+    if info["missing_keys"]:
+        _warn_of_new_weights(source, loaded, info["missing_keys"])
+    return loaded, info
+
+
+def _require_stock_keys(
+    source: ModelSource, arguments: dict[str, Any], info: dict[str, Any]
+) -> None:
+    """A checkpoint with another head leaves keys over in stock too, which is no fault of ours."""
+    unplaced = {key: value for key, value in arguments.items() if key not in PLACEMENT}
+    with quietly():
+        _, in_stock = _load_stock(source, unplaced | {"device_map": "meta"})
+    keys = unloaded(info, in_stock)
+    if "missing" in keys and "unexpected" in keys:
+        raise KernelgenError(
+            f"With these kernels, {keys['missing'][0]} is left unloaded and the "
+            f"checkpoint's {keys['unexpected'][0]} unused.",
+            f"Find out why: kernelgen check --model {shlex.quote(source.name)}",
+        )
+
+
+def _warn_of_new_weights(source: ModelSource, loaded: Any, missing: Iterable[str]) -> None:
+    """Transformers fills a new weight by its module's class, and reverses only rules that ran."""
+    stock = true_size_model(source)
+    stock_keys = stock.state_dict()
+    for key in sorted(missing):
+        owner = key.rpartition(".")[0]
+        if key not in stock_keys or not isinstance(
+            loaded.get_submodule(owner), type(stock.get_submodule(owner))
+        ):
+            log.warning(
+                "%s has no weight for %s, which belongs to a kernel. It may start at another value "
+                "than in the stock model, and be saved under another name. "
+                "Load and save the model once without kernels, and use that copy.",
+                source.name,
+                key,
+            )
+            return
+
+
+def _fault_on_twin(package: Package, source: ModelSource) -> str | None:
+    """A mapping goes by class names, so Llama's norm would load into Gemma with no error."""
+    project = package.project
+    if project and project.generated and read_text(project.model_config) == dump_config(source):
+        return None
+    if not re.search(r"^- kernelgen$", package.card, re.M):  # other packages may need a GPU
+        return None
+    try:
+        twin = build_twin(source)
+    except Refused:
+        log.warning("%s has no twin, so nothing shows that these kernels fit it.", source.name)
+        return None
+    return try_on_twin(package, twin)
+
+
+def _misfit(source: ModelSource, fault: str) -> Refused:
+    return Refused(
+        f"These kernels don't fit {source.name}: {fault}.",
+        f"Write ones that do: kernelgen optimize {shlex.quote(source.name)}",
+    )

@@ -1,0 +1,149 @@
+"""The layer's own ops against PyTorch, for the variants that a twin is too small to reach."""
+
+import accuracy
+import pytest
+import torch
+from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from kernelgen.templates.package.decoder import attend, branch, project_together, reference
+from kernelgen.templates.package.mlp import tuning
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NORM, GEMMA_NORM = (1e-6, 0.0, True), (1e-6, 1.0, False)
+
+
+def random(*shape):
+    return torch.randn(shape, device=DEVICE).requires_grad_()
+
+
+def mlp(rows, bias, post_norm):
+    x, biases = random(rows, 8), [random(n) if bias else None for n in (8, 12, 12)]
+    first = random(12, 8), biases[1], random(12, 8), biases[2]
+    return x, x, random(8), random(8) if post_norm else None, random(8, 12), biases[0], *first
+
+
+def qkv(rows):
+    layers = [tensor for n in (12, 4, 4) for tensor in (random(n, 8), random(n))]
+    return random(rows, 8), None, random(8), None, None, None, *layers
+
+
+def output_layer(rows):
+    return random(rows, 12), random(rows, 8), None, None, None, None, random(8, 12), None
+
+
+CASES = {
+    "scaled": (lambda n: mlp(n, True, False), reference.Settings(NORM, "silu", True, gain=0.3)),
+    "sandwich": (lambda n: mlp(n, False, True), reference.Settings(NORM, "gelu", True, GEMMA_NORM)),
+    "qkv": (qkv, reference.Settings(GEMMA_NORM)),
+    "output": (output_layer, reference.Settings(gain=2.0)),
+}
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 1024])  # from 1024, small weights are concatenated
+@pytest.mark.parametrize("name", CASES)
+def test_a_branch_has_the_references_values_and_gradients(name, rows):
+    torch.manual_seed(0)
+    make, settings = CASES[name]
+    tensors = make(rows)
+    leaves = list({id(t): t for t in tensors if t is not None}.values())
+    expected, got = reference.branch(settings, *tensors), branch.Branch.apply(*tensors, settings)
+    with torch.no_grad():
+        assert_close((got, branch.infer(settings, *tensors)), (expected, expected))
+    dy = torch.randn_like(expected)
+    assert_close(*(torch.autograd.grad(y, leaves, dy) for y in (got, expected)))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("count", [1, 3, 4, 7])
+@torch.no_grad()
+def test_any_number_of_layers_project_together(count, rows):
+    x, layers = random(rows, 8), [nn.Linear(8, 2 + n, device=DEVICE) for n in range(count)]
+    y, widths = project_together(x, None, layers)
+    assert_close(y.split(widths, -1), tuple(layer(x) for layer in layers))
+
+
+@pytest.mark.filterwarnings("ignore:Running PyTorch code")
+def test_a_branch_has_a_second_derivative():
+    torch.manual_seed(0)
+    make, settings = CASES["sandwich"]
+    tensors = make(3)
+
+    def second(y):
+        (slope,) = torch.autograd.grad(y.square().sum(), tensors[0], create_graph=True)
+        return torch.autograd.grad(slope.sum(), (tensors[0], tensors[4]))
+
+    expected = second(reference.branch(settings, *tensors))
+    assert_close(second(branch.Branch.apply(*tensors, settings)), expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "mask", "options"),
+    [
+        (5, None, {}),
+        (2100, "flags", {"scaling": 0.3}),  # in several spans, one of which is all masked
+        (5, "additive", {}),
+        (230, "flags", {}),
+        (5, None, {"position_bias": torch.arange(5.0, device=DEVICE).view(1, 1, 1, 5)}),
+    ],
+)
+@torch.no_grad()
+def test_one_token_attends_as_in_sdpa(length, mask, options):
+    torch.manual_seed(0)
+    module = nn.Module()
+    module.num_key_value_groups = 3
+    q, k, v = random(2, 6, 1, 40), random(2, 2, length + 3, 40)[:, :, 3:], random(2, 2, length, 40)
+    if mask == "flags":
+        mask = torch.rand(2, 1, 1, length, device=DEVICE) > 0.2
+        mask[0, ..., : 3 * length // 4] = False
+    elif mask:
+        mask = random(2, 1, 1, length)
+    expected = sdpa_attention_forward(module, q, k, v, mask, **options)
+    got = attend(sdpa_attention_forward, module, q, k, v, mask, **options)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+
+
+def half(*shape, seed=0):
+    values = accuracy.random(*shape, dtype=accuracy.DTYPES[1], seed=seed)
+    return values / shape[-1] ** 0.5 if len(shape) == 2 and seed else values
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("kind", ["gated", "plain", "qkv"])
+def test_a_short_matmul_in_16_bits_skips_cublas(kind, grad):
+    rows, outer, inner = 1030, 128, 192  # the last tiles are part full
+    x = half(rows, outer)
+    if not tuning.tile_settings(rows, inner, outer, False, x.get_device()):
+        pytest.skip("this card leaves it to cuBLAS")
+    widths = {"gated": [inner, inner], "plain": [inner], "qkv": [144, 16, 32]}[kind]
+    first = [t for i, n in enumerate(widths, 1) for t in (half(n, outer, seed=i), half(n, seed=i))]
+    settings, rest = reference.Settings(), [None] * 5
+    if kind != "qkv":
+        settings = reference.Settings(activation="gelu", gated=kind == "gated", gain=0.5)
+        rest = [half(rows, outer), None, None, half(outer, inner, seed=4), half(outer, seed=5)]
+    accuracy.assert_matches(
+        lambda *ts: branch.Branch.apply(*ts, settings) if grad else branch.infer(settings, *ts),
+        lambda *tensors: reference.branch(settings, *tensors),
+        *(x, *rest, *first),
+        grad=grad,
+    )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_long_gated_matmul_reads_gate_and_up_wherever_they_lie(order):
+    rows, n, k = (8100, 3064, 1032) if DEVICE == "cuda" else (630, 120, 72)
+    settings = reference.Settings(activation="silu", gated=True)
+    gate, up = [half(n, k, seed=seed) for seed in (1, 2)][::order]
+    if not tuning.fills_the_card(rows, n, k, gate.get_device()):
+        pytest.skip("this card leaves it to cuBLAS")
+    accuracy.assert_matches(
+        lambda *tensors: branch.infer(settings, *tensors),
+        lambda *tensors: reference.branch(settings, *tensors),
+        *(half(rows, k), None, None, None, half(64, n, seed=3), None),
+        *(gate, half(n, seed=4), up, half(n, seed=5)),
+        grad=False,
+    )

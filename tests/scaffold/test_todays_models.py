@@ -1,0 +1,82 @@
+"""`optimize` on audio, encoder, image-text, hybrid and mixture-of-experts models."""
+
+import pytest
+from todays_configs import write_config
+
+import kernelgen
+from kernelgen.checks.runner import check_here
+from kernelgen.core.project import open_project
+from kernelgen.loading.package import open_package
+from kernelgen.model import resolve_model
+from kernelgen.plan.facts import Facts
+from kernelgen.scaffold.destination import ProjectOptions, find_destination
+from kernelgen.scaffold.draft import start_draft
+from kernelgen.workflows.candidates import candidates
+from kernelgen.workflows.optimize import choose_kernels
+
+# The attention classes that the layers' kernels have to take over.
+FUSED = {
+    "whisper": {"WhisperAttention"},
+    "bert": {"BertSelfAttention"},
+    "qwen2_5_vl": {"Qwen2_5_VLAttention", "Qwen2_5_VLVisionAttention"},
+    "gpt_oss": {"GptOssAttention"},
+    "deepseek_v3": {"DeepseekV3Attention"},
+    "qwen3_5": {"Qwen3_5Attention", "Qwen3_5VisionAttention"},
+    "llama4": {"Llama4TextAttention", "Llama4VisionAttention"},
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", FUSED)
+def test_the_chosen_kernels_take_the_attention_and_pass(model, tmp_path):
+    options = ProjectOptions(write_config(model, tmp_path))
+    empty = start_draft(find_destination(tmp_path / "kernels", "fused", options))
+    draft, _ = choose_kernels(empty, train=False, timed=False)
+    layers = [kernel for kernel in draft.kernels if kernel.recipe.name == "decoder-layer"]
+    parts = [part for layer in layers for part in layer.context["found"].parts]
+    assert {part.cls.__name__ for part in parts if part.kind == "attention"} == FUSED[model]
+    # The towers of the Qwen models split their patches by lengths that only the data tells.
+    assert all(layer.context["compiles"]() for layer in layers) != model.startswith("qwen")
+    package = open_package(draft.write().root)
+    results = check_here(package, draft.facts.source, only=["kernel-ran", "logits"])
+    assert [result.status for result in results] == ["passed"] * 2
+
+
+@pytest.mark.thorough
+def test_a_router_that_extends_linear_is_no_projection_to_wrap(tmp_path):
+    root = kernelgen.new("decoder-layer", model="llama4_text", out=tmp_path).root
+    (result,) = check_here(open_package(root), resolve_model("llama4_text"), only=["wrapped"])
+    assert result.status == "passed"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "layer"),
+    [
+        ("gemma3", "SiglipEncoderLayer"),  # its tower fails with a norm and a head composed
+        ("swin", "SwinLayer"),  # one of its modules takes no input
+    ],
+)
+def test_odd_modules_dont_stop_the_search(model, layer):
+    found = candidates(Facts(resolve_model(model)))
+    assert layer in {c.target for c in found if c.recipe and c.recipe.name == "decoder-layer"}
+
+
+@pytest.mark.thorough
+def test_each_half_keeps_its_own_eager_attention(tmp_path):
+    """SigLIP's has no grouped heads, and `train` runs the eager functions."""
+    kernelgen.new("decoder-layer", model="gemma3", out=tmp_path)
+    root = kernelgen.new("decoder-layer", replaces="SiglipEncoderLayer", out=tmp_path).root
+    (result,) = check_here(open_package(root), resolve_model("gemma3"), only=["train"])
+    assert result.status == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", FUSED)
+def test_optimize_passes_every_check(model, tmp_path):
+    result = kernelgen.optimize(write_config(model, tmp_path), out=tmp_path / "kernels")
+    assert result.ok
+    assert {kernel.recipe for kernel in open_project(result.root).kernels} - {
+        "rmsnorm",
+        "layernorm",
+    }
