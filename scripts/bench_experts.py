@@ -89,7 +89,7 @@ def verify(
     wide = tuple(t.float() if t.is_floating_point() else t for t in tensors)
     exact = run(as_stock(precise), precise, wide, back)
     stock, ours = (run(calls[name], experts, tensors, back) for name in ("stock", "kernel"))
-    # In parts, since Mixtral's gradients would take tens of GB in float64.
+    # In parts, since Mixtral's gradients would take many GB as float32 copies.
     parts = ([part for whole in one for part in whole.chunk(8)] for one in (ours, stock, exact))
     for found, plain, truth in zip(*parts, strict=True):
         if not rms_error(found, truth) <= rms_bound(plain, truth, torch.bfloat16):

@@ -50,7 +50,7 @@ def build_into(project: Project, folder: Path, archs: Sequence[Arch] | None = No
 def refresh(project: Project) -> Build:
     """Build only if the sources have changed, and then for the same GPUs as last time."""
     if project.backend != "cuda" or (last := last_compiled(project)) is None:
-        return build(project.root)
+        return build_into(project, project.root)
     sources = read_sources(project)
     compiled = last.variant
     if not last.is_from(project, sources):

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 
 from ..compat import triton
+from ..core.errors import root_cause
 from .bounds import Bounds
 from .outcomes import Skipped
 
@@ -49,10 +50,7 @@ class Interpreter:
             with triton.watching_memory(Bounds([*args, *kwargs.values()]).check):
                 return run()
         except Exception as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            if isinstance(cause, NotImplementedError):
+            if isinstance(cause := root_cause(error), NotImplementedError):
                 raise Skipped(f"It needs a GPU: the interpreter says {cause}.") from None
             raise
 

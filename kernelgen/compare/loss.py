@@ -1,10 +1,10 @@
 """A training step with labels, which is the only time that a fused loss runs."""
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
 
+from .sites import layout_of
 from .tensors import Tensors, gradients
 from .whole_model import Precision, named, without_cache
 
@@ -19,8 +19,7 @@ class LossSettings(NamedTuple):
 
 def adds_loss(layer: type) -> bool:
     """Whether this kernel class is a fused loss. It replaces no module, so it has no stock pair."""
-    layout = getattr(sys.modules[layer.__module__], f"{layer.__name__}Layout", None)
-    return getattr(layout, "adds_loss", False)
+    return getattr(layout_of(layer), "adds_loss", False)
 
 
 def with_labels(inputs: Tensors) -> Tensors:

@@ -1,8 +1,10 @@
 """Where the loader put each kernel in a model, and which stock modules it replaced there."""
 
 import re
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from kernels import get_kernelized_layers
 from torch import nn
@@ -62,3 +64,8 @@ def _key_fits(site: Site, stock: nn.Module) -> bool:
         or site.use.key == getattr(module, "kernel_layer_name", None)
         for module in site.stock_modules(stock)
     )
+
+
+def layout_of(layer: type) -> Any:
+    """The Layout that Transformers will find for this kernel class, if any."""
+    return getattr(sys.modules[layer.__module__], f"{layer.__name__}Layout", None)

@@ -18,6 +18,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from ..core.errors import root_cause
+
 _TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
 
@@ -205,9 +207,7 @@ def compile_for(target: str, kernel: Any, args: Any, kwargs: Any) -> dict[str, A
     try:
         return {"shared": kernel.warmup(*args, grid=(1,), **kwargs).metadata.shared}
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
+        cause = root_cause(error)
         lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()
         place = kernel.fn.__code__.co_filename, kernel.fn.__code__.co_firstlineno
         return {"error": f"{type(cause).__name__}: {' '.join(lines[:3])[:300]}", "place": place}

@@ -48,3 +48,7 @@ def one_line(error: BaseException) -> str:
     """A library's exception, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 
 from .code import in_order
-from .trace.reductions import REDUCTIONS
-from .trace.values import SUM, WIDTH, Node, Traced, lifted, node
+from .trace.reductions import REDUCTIONS, row_mean
+from .trace.values import SUM, Node, Traced, lifted, node
 
 
 def differentiate(
@@ -42,7 +42,7 @@ def differentiate(
         if (norm := _as_norm(item, active)) and has_columns(norm[0]):
             # The chain rule would cube `rstd`, which overflows long before the forward does.
             g, y, (x, rstd) = found[item], Traced(item), norm
-            mean = Traced(node(SUM, (g * y).node)) / Traced(node(WIDTH))
+            mean = row_mean((g * y).node)
             add(x, Traced(rstd) * (g - y * mean), True)
         else:
             gradients = item.op.gradients(found[item], Traced(item), *map(Traced, item.args))
@@ -57,7 +57,7 @@ def _as_norm(item: Node, active: Collection[Node]) -> tuple[Node, Node] | None:
         return None
     for x, rstd in (item.args, item.args[::-1]):
         if rstd.op.name == "rsqrt" and rstd.args[0].op.name == "add":
-            variance = Traced(node(SUM, (Traced(x) * Traced(x)).node)) / Traced(node(WIDTH))
+            variance = row_mean((Traced(x) * Traced(x)).node)
             others = [term for term in rstd.args[0].args if term is not variance.node]
             if len(others) == 1 and others[0] not in active:
                 return x, rstd

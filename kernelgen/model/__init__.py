@@ -2,9 +2,10 @@
 
 from .calls import Call, watch
 from .examples import EXAMPLES, dump_examples
+from .feed import main_output
 from .skeleton import Skeleton, build_skeleton
 from .source import ModelSource, dump_config, project_model, resolve_model, with_examples
-from .twin import Twin, build_twin, main_output
+from .twin import Twin, build_twin
 
 __all__ = [
     "EXAMPLES",

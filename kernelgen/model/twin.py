@@ -16,7 +16,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..core.errors import Refused, one_line
 from .depth import Stack, find_stacks, keep_layers
 from .feed import Feed, Inputs, Unfit, find_feed, output_on
-from .feed import main_output as main_output
 from .fields import Values, Where, main_part, parts
 from .media import shrink_media
 from .quiet import on_meta, own_randomness, quietly

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -76,15 +75,13 @@ def _count(source: ModelSource, tokens: int, counter: "_Counter") -> dict[Place,
         counted.update(counter.work)
         return True
 
-    with ExitStack() as stack:
-        for path, module in model.named_modules():
-            places = [(module, (path, None))]
-            places += [(f, (path, f.kernel_layer_name)) for f in kernel_functions(module).values()]
-            for layer, place in places:
-                layer.register_forward_pre_hook(partial(counter.enter, place))
-                layer.register_forward_hook(counter.leave)
-        for context in (quietly(), own_randomness(0), torch.no_grad()):
-            stack.enter_context(context)
+    for path, module in model.named_modules():
+        places = [(module, (path, None))]
+        places += [(f, (path, f.kernel_layer_name)) for f in kernel_functions(module).values()]
+        for layer, place in places:
+            layer.register_forward_pre_hook(partial(counter.enter, place))
+            layer.register_forward_hook(counter.leave)
+    with quietly(), own_randomness(0), torch.no_grad():
         try:
             feed = Feed(examples=source.examples) if source.examples else text_feed(model)
             if source.examples or not with_media(model, feed, TYPICAL, count).media:

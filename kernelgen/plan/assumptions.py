@@ -6,7 +6,6 @@ so the Layout checks each such setting as it is built.
 
 import ast
 import inspect
-import textwrap
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import inf
 from typing import Any
@@ -16,7 +15,7 @@ from torch import nn
 from ..templates.package._support.assumptions import value_at
 from .chain import Chain
 from .facts import Facts
-from .stock_code import names_read, names_written
+from .stock_code import definition_of, names_read, names_written
 
 _SCALARS = (bool, float, str, type(None))
 
@@ -150,8 +149,6 @@ def _with_methods(cls: type, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
 
 def _body(function: Any) -> list[ast.stmt]:
     try:
-        source = inspect.getsource(inspect.unwrap(function))
-    except (OSError, TypeError):
+        return definition_of(function).body
+    except (OSError, TypeError, StopIteration):  # it has no source, or is a lambda
         return []
-    tree = ast.parse("if 1:\n" + textwrap.indent(source, " "))
-    return next((node.body for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), [])

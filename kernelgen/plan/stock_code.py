@@ -66,13 +66,18 @@ def require_importable(cls: type) -> None:
         raise NoMatch("it is the model's own code, which a package can't import")
 
 
+def definition_of(function: Any) -> ast.FunctionDef:
+    """A new tree of the function's source, at whatever depth that is indented."""
+    source = inspect.getsource(inspect.unwrap(function))
+    tree = ast.parse("if 1:\n" + textwrap.indent(source, " "))
+    return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+
+
 def forward_of(cls: Any, own_code: bool = False) -> ast.FunctionDef:
     """`cls.forward`, without decorators, docstring or annotations that need other imports."""
     if not own_code:
         require_importable(cls)
-    function = inspect.unwrap(cls.forward)
-    (tree,) = ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(function), " ")).body
-    forward = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    forward = definition_of(cls.forward)
     forward.name, forward.decorator_list = "forward", []
     if ast.get_docstring(forward) is not None:
         del forward.body[0]

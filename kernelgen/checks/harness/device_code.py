@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ...compare.sites import layout_of
 from ...compat.torch import is_operator
 
 
@@ -31,11 +32,6 @@ class DeviceCode:
 
     def is_among(self, launched: set[str]) -> bool:
         return bool(launched if self.compiled else launched & self.triton)
-
-
-def layout_of(layer: type) -> Any:
-    """The Layout that Transformers will find for this kernel class, if any."""
-    return getattr(sys.modules[layer.__module__], f"{layer.__name__}Layout", None)
 
 
 def reachable_from(layer: type, package: ModuleType) -> DeviceCode:

@@ -164,14 +164,19 @@ def _many_rows_at_true_sizes(
     subject: Subject, dtype: torch.dtype
 ) -> Iterator[tuple[Pair, LayerCase]]:
     """A layer may use its tiled matmul only then. Where that is slow, it must be a new kernel."""
-    case, interpreter = LayerCase(MANY, dtype), subject.interpreter
+    case = LayerCase(MANY, dtype)
     for pair in subject.true_pairs:
-        with interpreter.dry() as planned, suppress(Exception):  # the real run reports any error
-            if subject.has_triton:
-                Trial(pair, case).run_kernel()
-        ran = {(launch.module, launch.name) for launch in interpreter.launches}
-        if (pair.by_row and not pair.brief) or {(p.module, p.name) for p in planned} - ran:
+        if (pair.by_row and not pair.brief) or _launches_a_new_kernel(subject, pair, case):
             yield pair, case
+
+
+def _launches_a_new_kernel(subject: Subject, pair: Pair, case: LayerCase) -> bool:
+    interpreter = subject.interpreter
+    with interpreter.dry() as planned, suppress(Exception):  # the real run reports any error
+        if subject.has_triton:
+            Trial(pair, case).run_kernel()
+    ran = {(launch.module, launch.name) for launch in interpreter.launches}
+    return any((launch.module, launch.name) not in ran for launch in planned)
 
 
 def try_all(

@@ -14,11 +14,11 @@ from ...compare.checkpoints import unloaded
 from ...compare.sites import Site, find_sites
 from ...compare.tensors import Tensors, poisoned_memory, same_bits
 from ...compare.whole_model import translate
-from ...core.errors import Refused, one_line
+from ...core.errors import Refused, one_line, root_cause
 from ...loading.patching import LocalKernelConfig, isolated, load_with_kernels, load_without_kernels
 from ...model import Twin, build_twin
 from .setup import Setup
-from .verdict import Failed, StockFailed, by_stock, failing_as, root_cause, shared, some
+from .verdict import Failed, StockFailed, by_stock, failing_as, shared, some
 
 _WONT_LOAD = (
     "the mapping doesn't fit this model. A fusion's paths are written in full; a kernel with no "

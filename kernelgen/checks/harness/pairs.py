@@ -14,7 +14,6 @@ from torch import nn
 from ...compare.sites import Site
 from ...compare.tensors import Tensors, map_tensors, normal, tensors_in
 from ...compare.whole_model import without_cache
-from .device_code import layout_of as layout_of
 from .models import Models
 from .setup import Setup
 from .verdict import Failed, by_stock

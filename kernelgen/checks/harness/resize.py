@@ -16,11 +16,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.monkey_patching import apply_patches
 
-from ...compare.sites import Site
+from ...compare.sites import Site, layout_of
 from ...compare.tensors import normal
 from ...compat.transformers import quick_patching
 from .models import Models
-from .pairs import Pair, StockChain, layout_of
+from .pairs import Pair, StockChain
 from .setup import Setup
 from .verdict import StockFailed, by_stock, failing_as
 

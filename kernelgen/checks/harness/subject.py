@@ -1,7 +1,7 @@
 """The one argument of every check: the set-up, with the models and layers that checks share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .models import Models
 from .pairs import Pair, find_pairs
@@ -35,8 +35,4 @@ class Subject(Setup):
 
     def once(self, make: Callable[["Subject"], T]) -> T:
         """`make(self)`, computed only for the first check that asks."""
-        return self._properties.setdefault(make, shared(make)).__get__(self)
-
-    @shared
-    def _properties(self) -> dict[object, shared[Any]]:
-        return {}
+        return shared(make).__get__(self)

@@ -138,15 +138,17 @@ class TrueSizes:
                     self._keep(dimension)
             if not self._keep("hidden size"):
                 self._try_capped_hidden_size()
-        self._weightless, weightless = [], self._weightless  # what follows is for parameters only
-        self._keep("hidden size", *_HEADS)  # some sizes are sums or products of several
-        self._keep("vocabulary")
-        self._weightless = weightless
+        # Some sizes are sums or products of several.
+        self._keep("hidden size", *_HEADS, parameters_only=True)
+        self._keep("vocabulary", parameters_only=True)
 
-    def _keep(self, *dimensions: Dimension, most: int | None = None) -> bool:
+    def _keep(
+        self, *dimensions: Dimension, most: int | None = None, parameters_only: bool = False
+    ) -> bool:
         """Add the pairs of a twin that keeps these true. False if there can be no such twin."""
         true, missing = frozenset(dimensions), self._missing()
-        if any(true <= kept for kept in self._kept) or not (missing or self._weightless):
+        any_twin_matters = bool(self._weightless) and not parameters_only
+        if any(true <= kept for kept in self._kept) or not (missing or any_twin_matters):
             return True
 
         def is_new(pair: Pair) -> bool:
@@ -157,7 +159,7 @@ class TrueSizes:
 
         def wanted(outline: nn.Module) -> bool:
             gains = (_sizes_at(s, outline) & missing.get(s.use, set()) for s in self._twin_sites)
-            return bool(self._weightless) or any(gains)
+            return any_twin_matters or any(gains)
 
         note = "all sizes true" if true == _ALL else f"true {', '.join(dimensions)}"
         try:

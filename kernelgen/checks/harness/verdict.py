@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from ...compare.outcomes import Failed, Skipped, StockFailed, by_stock, some
-from ...core.errors import KernelgenError, one_line
+from ...core.errors import KernelgenError, one_line, root_cause
 from ...loading.package import Package
 from ..places import in_package
 
@@ -19,7 +19,6 @@ __all__ = [
     "by_stock",
     "fail_on",
     "failing_as",
-    "root_cause",
     "shared",
     "some",
     "summary",
@@ -33,10 +32,6 @@ def as_failure(error: BaseException, package: Package, case: str) -> Failed:
     if failure.case is None:
         failure.case = case
     return failure
-
-
-def root_cause(error: BaseException) -> BaseException:
-    return _causes(error)[-1]
 
 
 def _causes(error: BaseException) -> list[BaseException]:
@@ -87,11 +82,11 @@ class shared(Generic[T]):
 
     def __get__(self, owner: Any, _: type | None = None) -> T:
         made = vars(owner).setdefault("_shared", {})
-        if self not in made:
+        if (make := self._make) not in made:
             try:
-                made[self] = self._make(owner)
+                made[make] = make(owner)
             except (Failed, Skipped) as verdict:
-                made[self] = verdict
-        if isinstance(made[self], Exception):
-            raise made[self]
-        return made[self]
+                made[make] = verdict
+        if isinstance(made[make], Exception):
+            raise made[make]
+        return made[make]

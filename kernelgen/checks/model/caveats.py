@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from kernels import Mode
 from transformers.monkey_patching import get_patch_mapping
 
+from ...compare.sites import layout_of
 from ...compat import transformers as internals
 from ...core.card import find_snippet
 from ...loading.patching import LocalKernelConfig, isolated
 from ..harness.models import projections
-from ..harness.pairs import layout_of
 from ..harness.subject import Subject
 from ..harness.verdict import Skipped, fail_on
 

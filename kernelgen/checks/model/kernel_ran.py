@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from kernels import Mode
 
+from ...compare.sites import layout_of
 from ...compare.tensors import cast, dtype_name
 from ...compare.whole_model import without_cache
 from ...core.card import Use
 from ..harness.launched import launched_by
-from ..harness.pairs import layout_of
 from ..harness.subject import Subject
 from ..harness.verdict import Failed, Skipped, fail_on, some
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from ...compare.sites import layout_of
 from ...compat.kernels import is_placeholder
 from ...core.card import Use
-from ..harness.pairs import layout_of
 from ..harness.subject import Subject
 from ..harness.verdict import fail_on
 

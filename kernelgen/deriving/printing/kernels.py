@@ -7,7 +7,8 @@ from ..code import Expr, augmented, branched, in_order, listing, split_invariant
 from ..gradients import differentiate
 from ..program import Port, Program, Span
 from ..trace.recording import RESERVED
-from ..trace.values import FLAG, INPUT, ROUND, SUM, WIDTH, Traced, node
+from ..trace.reductions import row_mean
+from ..trace.values import FLAG, INPUT, ROUND, node
 from .triton import Expressions, Scalars
 
 Variants = Mapping[frozenset[str], Program]  # by the optional tensors that are None in each
@@ -77,7 +78,7 @@ class KernelPrinter:
         results = [port.node for variant in self.variants.values() for port in variant.outputs]
         return any(
             step.op.name == "sub"
-            and step.args[1] is (Traced(node(SUM, step.args[0])) / Traced(node(WIDTH))).node
+            and step.args[1] is row_mean(step.args[0]).node
             and step.args[0].op.name not in ("input", "round", "add", "sub")
             for step in in_order(results, lambda step: step.args)
         )

@@ -27,7 +27,7 @@ from .operations import (
     square,
     where,
 )
-from .values import SUM, WIDTH, Host, Primitive, Traced, code_of, node
+from .values import SUM, WIDTH, Host, Node, Primitive, Traced, code_of, node
 
 Dims = int | Sequence[int] | None
 
@@ -79,6 +79,11 @@ def total(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None
 @operation("mean")
 def mean(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None) -> Traced:
     return total(x, dim, keepdim, dtype) / _COUNT
+
+
+def row_mean(value: Node) -> Traced:
+    """The very node that `mean` traces, so that a mean can be told by identity."""
+    return Traced(node(SUM, value)) / _COUNT
 
 
 @operation("amax")

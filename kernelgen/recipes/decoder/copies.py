@@ -1,8 +1,6 @@
 """Copies of stock methods, as methods of the layer's Layout."""
 
 import ast
-import inspect
-import textwrap
 from typing import Any
 
 from ...plan import stock_code as code
@@ -33,10 +31,7 @@ def checked(cls: Any, function: ast.FunctionDef) -> ast.FunctionDef:
 
 def undecorated(cls: Any, function: ast.FunctionDef) -> ast.FunctionDef:
     """`function`, a copy of `cls.forward`, with the work that the stock decorators did."""
-    source = inspect.getsource(inspect.unwrap(cls.forward))
-    tree = ast.parse("if 1:\n" + textwrap.indent(source, " "))
-    stock = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    for decorator in stock.decorator_list:
+    for decorator in code.definition_of(cls.forward).decorator_list:
         name = ast.unparse(getattr(decorator, "func", decorator))
         if name == "deprecate_kwarg" and isinstance(decorator, ast.Call):
             function.body[:0] = _renaming(decorator, function)
