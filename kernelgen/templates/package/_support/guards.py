@@ -7,6 +7,8 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
+from .runtime import has_hooks
+
 
 def runs_as(child: Optional[nn.Module], kind: str) -> bool:
     """Whether calling `child` would run just the forward of the class `kind`.
@@ -17,8 +19,7 @@ def runs_as(child: Optional[nn.Module], kind: str) -> bool:
     return (
         child is not None
         and (name == kind or name.endswith("Layout"))
-        and not child._forward_hooks
-        and not child._forward_pre_hooks
+        and not has_hooks(child)
         # `kernelize` binds a method here; offloading and other wrappers put a plain callable.
         and isinstance(child.forward, types.MethodType)
     )

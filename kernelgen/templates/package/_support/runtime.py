@@ -8,6 +8,7 @@ from typing import Any, Callable, Optional
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .._ops import add_op_namespace_prefix
@@ -101,6 +102,20 @@ def needs_grad(*tensors: Optional[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:
+    """Whether calling `module` would run a hook. `but_forward` leaves out its own forward hooks."""
+    return bool(
+        (module._forward_hooks and not but_forward)
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_modules._global_forward_hooks
+        or torch_modules._global_forward_pre_hooks
+        or torch_modules._global_backward_hooks
+        or torch_modules._global_backward_pre_hooks
+    )
+
+
 def is_unhooked(layer: nn.Module) -> bool:
     """Whether a kernel may read `layer.weight` directly.
 
@@ -113,7 +128,7 @@ def unhooked_weight(layer: nn.Module) -> Optional[Tensor]:
     """`layer.weight`, if `is_unhooked(layer)`."""
     # `kernelize` binds a method as `forward`; offloading and other wrappers put a plain callable.
     is_wrapped = not isinstance(layer.forward, types.MethodType)
-    if is_wrapped or layer._forward_hooks or layer._forward_pre_hooks:
+    if is_wrapped or has_hooks(layer):
         return None
     weight = layer._parameters.get("weight")  # faster than `layer.weight`, which may be an alias
     weight = layer.weight if weight is None else weight
@@ -125,7 +140,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear
         and "forward" not in layer.__dict__
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and not has_hooks(layer)
         and type(layer._parameters.get("weight")) is nn.Parameter  # faster than `layer.weight`
     )
 

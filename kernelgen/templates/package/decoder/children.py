@@ -9,10 +9,9 @@ from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from .._support.assumptions import require_values
-from .._support.runtime import fall_back
+from .._support.runtime import fall_back, has_hooks
 from .._support.stock_source import fingerprint
 from ..mlp import activation_name
 from ..rms_norm import MAX_WIDTH
@@ -119,16 +118,9 @@ def how_to_compute(child: Any) -> Any:
 
 def is_untouched(module: Any) -> bool:
     """Whether a call of `module` runs its own forward and nothing else."""
-    if (
-        (module._forward_hooks and not _are_idle_recorders(module._forward_hooks))
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-        or torch_modules._global_backward_hooks
-        or torch_modules._global_backward_pre_hooks
-    ):
+    if has_hooks(module, but_forward=True):
+        return False
+    if module._forward_hooks and not _are_idle_recorders(module._forward_hooks):
         return False
     if "forward" not in module.__dict__:
         return True
