@@ -26,6 +26,7 @@ from .statements import (
     watch_steps,
 )
 from .stretch import Stretch
+from .trace.recording import Overwrites
 
 Variables = Mapping[str, Any]  # `self` and the arguments of one call
 
@@ -222,8 +223,8 @@ def _longest(
         stretch = Stretch([*members, step], globals_, known, read_later(steps[index + 1 :]))
         try:
             stretch.traced  # noqa: B018
-        except NoMatch:
-            if not members or not can_go_before(step, members):
+        except NoMatch as refusal:
+            if isinstance(refusal, Overwrites) or not members or not can_go_before(step, members):
                 break
             moved.append(index)
             continue

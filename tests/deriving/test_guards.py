@@ -199,3 +199,32 @@ class InPlace(nn.Module):
 def test_a_tensor_that_is_overwritten_under_another_name():
     stock = InPlace()
     assert_same(Layer(stock, rows()).on(stock), stock, rows())
+
+
+class OverwritesItsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        a = torch.tanh(x) * 2 + 1
+        b = self.act(x)
+        return a * b + a
+
+
+@torch.no_grad()
+def test_a_child_that_works_in_place_keeps_its_turn():
+    stock = OverwritesItsInput()
+    ours = Layer(stock, rows()).on(stock)
+    torch.testing.assert_close(ours(rows().to(DEVICE)), stock(rows().to(DEVICE)))
+
+
+class NamedLikePointers(nn.Module):
+    def forward(self, x, gate_ptr):
+        x_ptr = torch.tanh(x)
+        return x_ptr * x_ptr * gate_ptr + x_ptr
+
+
+def test_variables_may_be_named_like_a_kernels_pointers():
+    stock = NamedLikePointers()
+    assert_same(Layer(stock, rows(), rows()).on(stock), stock, rows(), rows() + 1)

@@ -195,7 +195,8 @@ class KernelPrinter:
     def _reserved(self, scalars: Scalars) -> set[str]:
         spans = [name for span in self.program.spans for name in (span.index, span.size)]
         strides = [f"{n}_{kind}" for n in self.program.strided for kind in ("stride", "offset")]
-        return {*RESERVED, *spans, *strides, *scalars.names.values()} - {"output"}
+        pointers = [f"{prefix}{name}_ptr" for name in self.ports for prefix in ("", "d_")]
+        return {*RESERVED, *spans, *strides, *pointers, *scalars.names.values()} - {"output"}
 
     def _read(self, results: Sequence[Expr]) -> set[str]:
         return {expr.template for expr in in_order(results, Expr.used) if not expr.args}
