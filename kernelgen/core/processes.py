@@ -80,7 +80,7 @@ class Child:
         variables = {**os.environ, **self._environment}
         variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
+            [sys.executable, "-P", "-u", "-c", f"from {__name__} import _serve; _serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,

@@ -36,3 +36,8 @@ def crash(send):
 def sleep_after_sending(send):
     parent_pid(send)
     time.sleep(60)
+
+
+def print_and_exit():
+    print("last words")
+    os._exit(1)

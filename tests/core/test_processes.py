@@ -7,7 +7,16 @@ from contextlib import closing
 
 import psutil
 import pytest
-from child_functions import count, crash, forks, noisy, parent_pid, refuse, sleep_after_sending
+from child_functions import (
+    count,
+    crash,
+    forks,
+    noisy,
+    parent_pid,
+    print_and_exit,
+    refuse,
+    sleep_after_sending,
+)
 
 from kernelgen.core.errors import UsageError
 from kernelgen.core.processes import Child, ChildFailed, call_in_child
@@ -29,6 +38,12 @@ def test_a_call_that_hangs_or_exits_without_a_result_fails():
     with pytest.raises(ChildFailed) as early:
         call_in_child(os._exit, 0)
     assert hang.value.timed_out and not early.value.timed_out
+
+
+def test_what_a_child_printed_before_it_died_is_kept():
+    with pytest.raises(ChildFailed) as died:
+        call_in_child(print_and_exit, environment={"PYTHONUNBUFFERED": None})
+    assert "last words" in died.value.output
 
 
 def test_a_warm_child_outlives_every_kind_of_failure():
