@@ -61,11 +61,11 @@ def decode(model: Any, inputs: Tensors, precision: Precision) -> Tensors:
     return {f"output of step {i + 1}": logits for i, logits in enumerate(generated.logits)}
 
 
-def with_gradients(model: Any, inputs: Tensors, precision: Precision) -> Tensors:
+def with_gradients(model: Any, inputs: Tensors, precision: Precision, seed: int = 0) -> Tensors:
     """The output, and the gradient of every parameter that requires one."""
     with torch.enable_grad(), precision:
         output = main_output(model(**inputs, **without_cache(model)))
-    output.backward(normal(output.shape, 0, output.device).to(output.dtype))
+    output.backward(normal(output.shape, seed, output.device).to(output.dtype))
     return named(output.detach(), gradients(model))
 
 

@@ -1,12 +1,15 @@
 """In `train()`, loaded as the card says, the output and every gradient are the stock model's."""
 
 from functools import partial
+from typing import Any
 
+import torch
 from kernels import Mode
 
-from ...compare.tensors import gradients
-from ...compare.whole_model import compare, translate_gradients, with_gradients
+from ...compare.tensors import Tensors, gradients
+from ...compare.whole_model import Precision, compare, translate_gradients, with_gradients
 from ...loading.patching import isolated
+from ...model.quiet import own_randomness
 from ..harness.subject import Subject
 from ..harness.verdict import failing_as, summary
 
@@ -29,7 +32,15 @@ def run(subject: Subject) -> str:
     with failing_as(_CAUSE, subject.package):
         with isolated(subject.package.uses):  # the card's registrations still hold for a user
             kernel.train()
-        share = compare(kernel, stock, models.inputs(2, 5), with_gradients, renamed)
+        step = partial(_step, subject.options.seed)
+        share = compare(kernel, stock, models.inputs(2, 5), step, renamed)
     return subject.proved(
         summary(f"The output and {len(gradients(kernel))} gradients match", share)
     )
+
+
+def _step(seed: int, model: Any, inputs: Tensors, precision: Precision) -> Tensors:
+    """The seed picks the dropout and the incoming gradient too."""
+    with own_randomness(seed):
+        torch.cuda.manual_seed(seed)
+        return with_gradients(model, inputs, precision, seed)
