@@ -43,9 +43,9 @@ def save_chart(project: Project, results: Results) -> Path:
     return path.with_suffix(".png")
 
 
-def card_section(project: Project) -> str | None:
-    """The card's figures, as Markdown. None unless they are of build/, and no kernel failed."""
-    build = build_id(project)
+def card_section(project: Project, build: str | None = None) -> str | None:
+    """The card's figures for this build, or else for build/. None if a kernel failed in them."""
+    build = build or build_id(project)
     runs = map(_read, sorted((project.root / FOLDER).glob("*.json")))
     ours = [run for run in runs if run and run.build == build]
     tables = [markdown(run) for run in ours]

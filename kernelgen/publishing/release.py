@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..benchmark import card_section
-from ..benchmark.saved import build_id
 from ..builder import build_into
 from ..builder.ignored import without_ignored
 from ..core.errors import UsageError
@@ -57,9 +56,7 @@ def read_release(project: Project, folder: Path, variants: Sequence[str]) -> Rel
     benchmarks = without_ignored(project.root, benchmarks)
     files |= {f"benchmarks/{path.name}": read_text(path).encode() for path in benchmarks}
     card = read_text(project.card) if project.generated or project.card.exists() else ""
-    # Saved figures are those of the project's own build/, which may not be this build.
-    is_measured = build_id(project) == sources_of(files.get(metadata_path(variants[0])))
-    if is_measured and (speed := card_section(project)):
+    if speed := card_section(project, str(sources_of(files.get(metadata_path(variants[0]))))):
         card = f"{card.rstrip()}\n\n{speed}\n"
     return Release(project.version, files, card)
 

@@ -1,6 +1,7 @@
 """What is typed, what is printed, and what is saved."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -115,11 +116,13 @@ def test_runs_of_one_build_add_up_and_are_charted(project):
     assert [case["shape"] for case in cases] == ["1x8", "4096x1024"]
 
 
-def test_a_push_carries_the_figures_of_this_very_build_only(project):
+def test_a_push_carries_the_figures_of_this_very_build_only(project, tmp_path_factory):
     assert "## Speed" not in build_release(project).card
     saved.save(project, made_up(project))
     (project.root / saved.FOLDER / "notes.json").write_text("[1]")
     card = build_release(project).card
+    shutil.rmtree(project.root / "build")  # as in a fresh clone
+    assert build_release(project, tmp_path_factory.mktemp("dry-run")).card == card
     assert "a/&#36;b&#124;c on GPU 1" in card
     assert "| Norm 4096x1024 | device | 56.0 µs | 8.00 µs | 7.00x |" in card
     (project.sources / "__init__.py").write_text("from . import layers  # edited\n")
