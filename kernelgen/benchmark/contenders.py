@@ -45,9 +45,6 @@ def load_contenders(
     stock = load_stock(source, weights, device)
     kernel = load_kernel(source, package, weights, device)
     liger = apply_liger(load_stock(source, weights, device)) if with_liger else None
-    if source.examples:
-        for model in (stock, kernel, *([liger.model] if liger else [])):
-            _feeds[model] = Feed(examples=source.examples)
     return Contenders(stock, kernel, liger)
 
 
@@ -66,7 +63,7 @@ def load_kernel(
         raise KernelgenError(
             f"The package leaves {unloaded[0]} without its weight.", "Run `kernelgen check`."
         )
-    return kernel
+    return _fed(kernel, source)
 
 
 def load_stock(
@@ -74,7 +71,18 @@ def load_stock(
 ) -> PreTrainedModel:
     with quietly():
         options = _options(source, weights, device)
-        return load_without_kernels(source.model_class, None, **options)
+        return _fed(load_without_kernels(source.model_class, None, **options), source)
+
+
+def _fed(model: PreTrainedModel, source: ModelSource) -> PreTrainedModel:
+    if source.examples:
+        _feeds[model] = Feed(examples=source.examples)
+    return model
+
+
+def has_examples(model: PreTrainedModel) -> bool:
+    """Whether `model_inputs` gives the user's examples, whatever sizes are asked for."""
+    return model in _feeds and _feeds[model].examples is not None
 
 
 def random_weights(source: ModelSource, device: torch.device) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, StaticCache
 
 from ..compat.torch import decrement_all
 from ..model import main_output
-from .contenders import Contenders, longest_sequence, model_inputs
+from .contenders import Contenders, has_examples, longest_sequence, model_inputs
 from .gpu import Call, Gpu
 from .race import OUT_OF_MEMORY, Entrant, Rules, race
 from .referee import floats_in
@@ -151,6 +151,8 @@ def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
         call = partial(_training_step if training else prefill_call, batch=batch, tokens=tokens)
         entrants = _entrants(models, call, partial(_seeded, call) if training else None)
         figures = _race(gpu, entrants, graphs=False, grad=training)
+        if has_examples(models.stock):
+            return Case(workload, "example inputs", True, "wall", 1, "calls/s", figures)
         fits = all(figure.failure != OUT_OF_MEMORY for figure in figures)
         if fits or batch * tokens <= SHORTEST_BATCH:
             shape = f"{batch}x{tokens}"

@@ -5,15 +5,16 @@ from functools import partial
 import pytest
 import torch
 from bench_support import Cpu, bench_on_cpu, failures, write_project
+from safetensors.torch import save_file
 from torch._dynamo.testing import CompileCounter
 from transformers.models.qwen3 import modeling_qwen3
 
 from kernelgen.benchmark import card_section, run, workloads
-from kernelgen.benchmark.contenders import load_contenders
+from kernelgen.benchmark.contenders import Contenders, load_contenders, load_stock, random_weights
 from kernelgen.benchmark.liger import Liger, take_back_patches
 from kernelgen.benchmark.shares import time_shares
 from kernelgen.loading.package import open_package
-from kernelgen.model import project_model
+from kernelgen.model import project_model, resolve_model, with_examples
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -168,3 +169,15 @@ def test_shares_count_a_module_inside_another_once(tmp_path):
     paths["norm"] = ["model.norm"]
     shares = time_shares(project_model(write_project(tmp_path)), paths, gpu=Counting())
     assert shares == {"mlp": (2 / 7, 2 / 7), "none": (0, 0), "norm": (1 / 7, 1 / 7)}
+
+
+def test_example_inputs_are_used_and_named(tmp_path):
+    save_file({"past_values": torch.randn(2, 32, 1)}, tmp_path / "series.safetensors")
+    source = with_examples(resolve_model("patchtst"), tmp_path / "series.safetensors")
+    shares = time_shares(source, {"layers": ["encoder.layers.*"]}, gpu=Cpu())
+    assert 0 < shares["layers"][1] < 1
+
+    weights = random_weights(source, Cpu.device)
+    models = Contenders(*(load_stock(source, weights, Cpu.device) for _ in range(2)), None)
+    case = workloads.time_workload("prefill", Cpu(), models, ())
+    assert (case.title, case.work, case.unit) == ("prefill example inputs", 1, "calls/s")
