@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..compare.sites import Site
+from ..model.nested import map_tensors
 from ..plan.spec import Recipe
 from .agenda import Shape
 from .contenders import DTYPE, Contenders
@@ -139,13 +140,7 @@ def _run(steps: Steps, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return function(value) if value.is_floating_point() else value
-    if isinstance(value, dict):
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    return value
+    return map_tensors(lambda t: function(t) if t.is_floating_point() else t, value)
 
 
 def _digest(result: Any, backward: bool) -> list[Tensor]:

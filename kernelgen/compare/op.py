@@ -13,11 +13,12 @@ from torch import nn
 from ..compat.triton_scope import interpreting
 from ..core.errors import KernelgenError, one_line
 from ..loading.package import Package
+from ..model.nested import tensors_in
 from ..plan.probing import seeded
 from .exact import in_float64
 from .interpreter import Interpreter
 from .outcomes import Failed, StockFailed
-from .tensors import Tensors, normal, tensors_in
+from .tensors import Tensors, normal
 from .tolerance import Reference, jittered, judge, require_usable
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..model.nested import tensors_in
 from ..templates.package._support.moe import is_experts
-from .tensors import tensors_in
 
 # How far below the last of the top k a chosen score may be, as a share of the row's largest. A
 # softmax multiplies the rounding of its logits by their size, so this is more than a few ulps.

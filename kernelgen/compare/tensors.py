@@ -1,29 +1,12 @@
-"""Small tools for nested arguments, random values and memory."""
+"""Small tools for casts, random values and memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
 Tensors = dict[str, torch.Tensor]
-
-
-def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    if isinstance(tree, torch.Tensor):
-        return change(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)(map_tensors(change, item) for item in tree)
-    if isinstance(tree, dict):
-        return {key: map_tensors(change, item) for key, item in tree.items()}
-    return tree
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_tensors(found.append, tree)
-    return found
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def intercepting(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
@@ -35,14 +34,6 @@ def count_operations(action: Callable[[], object]) -> int:
     with intercepting(run):
         action()
     return sum(counted)
-
-
-def tensors_in(nested: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
-
-
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
-    return tree_map_only(torch.Tensor, change, nested)
 
 
 def is_operator(thing: object) -> bool:

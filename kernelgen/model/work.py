@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from ..compat.kernels import kernel_functions
-from ..compat.torch import intercepting, map_tensors, moves_data, tensors_in
+from ..compat.torch import intercepting, moves_data
 from ..core.errors import Refused, one_line
 from .feed import Feed, text_feed, with_media
 from .media import TYPICAL
+from .nested import map_tensors, tensors_in
 from .quiet import own_randomness, quietly
 from .skeleton import true_size_model
 from .source import ModelSource

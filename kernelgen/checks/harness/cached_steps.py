@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from ...compare.tensors import Tensors, cast, map_tensors, tensors_in
+from ...compare.tensors import Tensors, cast
 from ...compare.whole_model import OUTPUT, Precision
 from ...model import main_output
+from ...model.nested import map_tensors, tensors_in
 from .models import Models
 from .pairs import Pair
 from .subject import Subject

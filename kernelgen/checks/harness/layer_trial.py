@@ -13,15 +13,7 @@ from torch import nn
 
 from ...compare.exact import in_float64
 from ...compare.routing import choices_of, following
-from ...compare.tensors import (
-    Tensors,
-    cast,
-    gradients,
-    map_tensors,
-    normal,
-    poisoned_memory,
-    tensors_in,
-)
+from ...compare.tensors import Tensors, cast, gradients, normal, poisoned_memory
 from ...compare.tolerance import (
     Mismatch,
     Reference,
@@ -30,6 +22,7 @@ from ...compare.tolerance import (
     judge,
     require_usable,
 )
+from ...model.nested import map_tensors, tensors_in
 from .cases import MANY, LayerCase, by_size
 from .diagnosis import diagnose
 from .pairs import Arguments, Pair

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from ...compare.sites import Site
-from ...compare.tensors import Tensors, map_tensors, normal, tensors_in
+from ...compare.tensors import Tensors, normal
 from ...compare.whole_model import without_cache
+from ...model.nested import map_tensors, tensors_in
 from .models import Models
 from .setup import Setup
 from .verdict import Failed, by_stock

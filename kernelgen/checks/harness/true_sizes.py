@@ -17,9 +17,9 @@ import torch
 from torch import nn
 
 from ...compare.sites import Site
-from ...compare.tensors import tensors_in
 from ...core.card import Use
 from ...core.errors import Refused
+from ...model.nested import tensors_in
 from ...model.twin import twin_with_true_sizes
 from ...model.width import Asked, Dimension
 from .models import Models

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...compare.tensors import tensors_in
+from ...model.nested import tensors_in
 from ..harness.cases import MANY, ONE, SOME, LayerCase
 from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...compare.tensors import map_tensors, tensors_in
+from ...model.nested import map_tensors, tensors_in
 from ..harness.cases import LayerCase, one_for_each_layer
 from ..harness.layer_trial import Trial, try_all
 from ..harness.resize import resized

@@ -2,7 +2,8 @@
 
 import torch
 
-from ...compare.tensors import map_tensors, same_bits
+from ...compare.tensors import same_bits
+from ...model.nested import map_tensors
 from ..harness.cases import main_paths
 from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject

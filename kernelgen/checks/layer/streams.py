@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...compare.tensors import map_tensors, tensors_in
+from ...model.nested import map_tensors, tensors_in
 from ..harness.cases import ONE, SOME, LayerCase
 from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ...compare.sites import Site
-from ...compare.tensors import tensors_in
 from ...model import Call, watch
+from ...model.nested import tensors_in
 from ..harness.subject import Subject
 from ..harness.verdict import fail_on
 
