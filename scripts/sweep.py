@@ -124,7 +124,7 @@ def sweep_type(checks: Sequence[str], kind: str, names: Sequence[str]) -> Row:
 
 
 def _new(facts: Facts, checks: Sequence[str], name: str) -> Outcome:
-    chosen = [recipe for recipe in recipes() if recipe == find_recipe(name)]
+    chosen = [find_recipe(name)]
     return attempt(facts, checks, lambda empty: empty.with_kernel(chosen, Request()))
 
 
@@ -208,7 +208,7 @@ def main() -> int:
     parser.add_argument("results", type=Path)
     parser.add_argument("types", nargs="*", default=["causal"])
     known = ["twin", "norm", "fusion", "optimize"]
-    known += [recipe.name for recipe in recipes() if recipe.command == "new"]
+    known += [r.name for r in recipes() if r.command == "new" and not r.last_resort]
     parser.add_argument("--try", dest="names", action="append", choices=known)
     parser.add_argument("--only", action="append", help="checks or groups, in place of the usual")
     parser.add_argument("--gpu", action="store_true")

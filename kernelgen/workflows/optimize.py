@@ -15,6 +15,7 @@ from ..checks import Report, warm_worker
 from ..core.card import find_snippet
 from ..core.errors import KernelgenError, Refused, UsageError
 from ..core.project import StrPath, open_project, read_text
+from ..model.hub_config import is_url, repo_of_url
 from ..plan.spec import Request
 from ..recipes.catalog import covers, recipes
 from ..scaffold.destination import ProjectOptions, find_destination
@@ -170,7 +171,10 @@ def _not_paying(draft: Draft) -> dict[str, str]:
 
 def _project_name(model: str) -> str:
     """`qwen3-0-6b-kernels`, from an id, a URL or a path."""
-    path = re.sub(r"(/(tree|blob)/main)?([/\\]config\.json)?[/\\]*$", "", model.strip())
+    model = model.strip()
+    path = re.sub(
+        r"([/\\]config\.json)?[/\\]*$", "", repo_of_url(model) if is_url(model) else model
+    )
     words = re.findall(r"[a-z0-9]+", re.split(r"[/\\]", path)[-1].lower().removesuffix(".json"))
     if not words or not words[0][0].isalpha():
         words.insert(0, "model")

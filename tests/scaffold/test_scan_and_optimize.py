@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import kernelgen
 from kernelgen.core.project import open_project
+from kernelgen.workflows.optimize import _project_name
 
 
 def test_scan_gives_commands_that_work_and_reasons_for_the_rest(cli):
@@ -32,6 +33,11 @@ def test_scan_measures_shares_on_a_gpu():
     assert 0 < mlp.decode_share < 1 and 0 < mlp.prefill_share < 1
 
 
+@pytest.mark.parametrize("page", ["", "/tree/main", "/resolve/main/config.json", "?library=peft"])
+def test_the_project_is_named_after_the_model_on_any_of_its_pages(page):
+    assert _project_name(f" https://huggingface.co/Qwen/Qwen3-0.6B{page}") == "qwen3-0-6b-kernels"
+
+
 def test_optimize_delivers_a_checked_package(cli, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "num_hidden_layers": 1}
     config = LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
@@ -43,6 +49,13 @@ def test_optimize_delivers_a_checked_package(cli, tmp_path):
     assert "With the real weights, as stock: logits." in printed
     assert len(printed.splitlines()) <= 24 and "cases at width" not in printed
     assert ("Not timed" in printed) != torch.cuda.is_available()
+
+
+@pytest.mark.thorough
+def test_optimize_shows_the_snippet_when_verbose(cli):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "num_hidden_layers": 1}
+    LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1).save_pretrained("tiny")
+    assert "KernelConfig(" in cli("optimize", "./tiny", "--verbose").stdout
 
 
 @pytest.mark.thorough
@@ -73,5 +86,5 @@ def test_optimize_on_the_common_architectures(model, merge_weights, tmp_path):
     if not merge_weights:
         expected = expected - {"norm-mlp", "gated-mlp", "attention"} | {"decoder-layer"}
     recipes = {kernel.recipe for kernel in open_project(tmp_path).kernels}
-    assert recipes >= expected
+    assert recipes - {"derived"} == expected
     assert ("decoder-layer" in recipes) != merge_weights

@@ -1,5 +1,6 @@
 """A whole layer: the stock forward, with its norms and residual sums joined to its matmuls."""
 
+import ast
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ...plan.facts import Facts, is_torch_class
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
+from ...plan.stock_code import names_read
 from .attention import launches_saved as saved_in_attention
 from .match import Layer, Part, match_layer
 
@@ -63,7 +65,9 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
 def _is_usual(facts: Facts, cls: Any, layer: Layer) -> bool:
     """Whether the layer is norms, an MLP and the usual attention, which are known to compile."""
     known = {
-        part.cls for part in layer.parts if not part.method or "split_heads(" in part.method.source
+        part.cls
+        for part in layer.parts
+        if not part.method or "split_heads" in names_read([ast.parse(part.method.source)])
     }
     children = (c for path in facts.paths_by_class[cls] for c in facts.modules[path].children())
     return all(type(child) in known or is_torch_class(type(child)) for child in children)

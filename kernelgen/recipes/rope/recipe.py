@@ -34,7 +34,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     if reason:
         raise Refused(
             f"The rope recipe doesn't apply to {facts.model_type}: {reason}.",
-            f"See what does: kernelgen scan {facts.typed or facts.model_type}",
+            f"See what does: {facts.scan_command}",
         )
     layer = request.name or "Rope"
     yield KernelSpec(
