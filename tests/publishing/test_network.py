@@ -157,6 +157,7 @@ def test_a_read_only_token_stops_before_xet(hub, large):
     hub.log_in(READ_ONLY_TOKEN)
     with pytest.raises(HubError, match="read-only"):
         send(large)
+    assert not any("xet" in request.path for request in hub.requests)
 
 
 def test_offline_each_fetched_version_loads_with_its_card(hub, old, tmp_path, monkeypatch):

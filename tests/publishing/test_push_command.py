@@ -229,6 +229,12 @@ def test_stray_files_stay_home(hub, project):
     assert not any(b"SECRET" in content for content in files.values())
 
 
+def test_a_secret_inside_a_variant_stops_the_push(hub, project):
+    kernelgen.build(project)
+    (project / "build/torch-cpu/.env").write_text("SECRET")
+    assert run(REPO).exit_code == 2 and not hub.writes
+
+
 @pytest.mark.parametrize(
     "name", ["CARD.md", "benchmarks", "benchmarks/benchmark.py", "torch-ext/tiny/layers.py"]
 )

@@ -70,7 +70,9 @@ def test_hooked_norms_are_called(widths, gated):
     torch.testing.assert_close(found, (2 * q, *rest))
 
 
-@pytest.mark.parametrize(("widths", "gated"), [((None, None), False), ((16, 16), True)])
+@pytest.mark.parametrize(
+    ("widths", "gated"), [((None, None), False), ((16, 16), False), ((16, 16), True)]
+)
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.thorough
 def test_compiles_whole(widths, gated, grad):

@@ -118,6 +118,7 @@ def test_a_short_matmul_in_16_bits_skips_cublas(kind, grad):
     rows, outer, inner = 1030, 128, 192  # the last tiles are part full
     x = half(rows, outer)
     if not tuning.tile_settings(rows, inner, outer, False, x.get_device()):
+        assert DEVICE == "cuda", "the interpreter has to take the kernel"
         pytest.skip("this card leaves it to cuBLAS")
     widths = {"gated": [inner, inner], "plain": [inner], "qkv": [144, 16, 32]}[kind]
     first = [t for i, n in enumerate(widths, 1) for t in (half(n, outer, seed=i), half(n, seed=i))]
@@ -139,6 +140,7 @@ def test_a_long_gated_matmul_reads_gate_and_up_wherever_they_lie(order):
     settings = reference.Settings(activation="silu", gated=True)
     gate, up = [half(n, k, seed=seed) for seed in (1, 2)][::order]
     if not tuning.fills_the_card(rows, n, k, gate.get_device()):
+        assert DEVICE == "cuda", "the interpreter has to take the kernel"
         pytest.skip("this card leaves it to cuBLAS")
     accuracy.assert_matches(
         lambda *tensors: branch.infer(settings, *tensors),

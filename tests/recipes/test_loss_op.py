@@ -4,13 +4,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from accuracy import DEVICE, bound
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelgen.templates.package.loss import chunks, kernel, linear_cross_entropy, reference
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 ROUTES = ["recomputed", "summed"]
 
@@ -45,9 +45,7 @@ def assert_right(tensors, *rest, **options):
     found = results(linear_cross_entropy, tensors, *rest, **options)
     for ours, theirs, truth in zip(found, plain, exact, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        ulps = 8 if ours.dtype == torch.float32 else 2
-        floor = ulps * torch.finfo(ours.dtype).eps * truth.abs().max()
-        assert (ours - truth).abs().max() <= 2 * (theirs - truth).abs().max() + floor
+        assert (ours - truth).abs().max() <= bound(theirs, truth)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

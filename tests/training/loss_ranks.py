@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
+from kernelgen.compat.distributed import use_cpu_as_accelerator
+
 
 def wrapped(engine):
     """The model, and what to call."""
@@ -46,8 +48,7 @@ def step(engine):
     return {"tokens": tokens, "fused": bool(calls) and unread, "logits": logits, "grads": gradients}
 
 
-# Transformers shards over the accelerator that torch was built for, even if there is none.
-torch._C._get_accelerator = lambda *_, **__: torch.device("cpu")
+use_cpu_as_accelerator()
 warnings.simplefilter("ignore")
 root, engines = Path(sys.argv[1]), sys.argv[2:]
 case = pickle.loads((root / "case.pickle").read_bytes())

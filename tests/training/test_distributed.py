@@ -1,14 +1,10 @@
-import os
 import pickle
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tiny_models import TOKENS, assert_close
+from two_ranks import run_on_two_ranks
 
 RUNS = [
     *[("fused", engine) for engine in ("ddp", "fsdp", "tp")],
@@ -25,19 +21,7 @@ pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("ranks")]
 def results(cases, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     (root / "runs.pickle").write_bytes(pickle.dumps({run: cases(run[0]) for run in RUNS}))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    done = subprocess.run(
-        [*torchrun, *loopback, Path(__file__).with_name("every_engine.py"), root],
-        env=os.environ | on_cpu | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
+    run_on_two_ranks("every_engine.py", root)
     return root
 
 

@@ -1,16 +1,12 @@
 """The fused loss in two processes: right under every engine, and fused where the head is whole."""
 
-import os
 import pickle
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from loss_case import gradients, write_loss_case
 from tiny_models import TOKENS, assert_close
+from two_ranks import run_on_two_ranks
 
 FUSED = {"ddp": True, "fsdp-root": True, "fsdp-root-resharded": True, "fsdp": False, "tp": False}
 
@@ -22,19 +18,7 @@ def ranks(tmp_path_factory):
     root = tmp_path_factory.mktemp("loss-ranks")
     case = write_loss_case(root)
     (root / "case.pickle").write_bytes(pickle.dumps(case))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    done = subprocess.run(
-        [*torchrun, *loopback, Path(__file__).with_name("loss_ranks.py"), root, *FUSED],
-        env=os.environ | on_cpu | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
+    run_on_two_ranks("loss_ranks.py", root, *FUSED)
     return case, [torch.load(root / f"rank{rank}.pt") for rank in range(2)]
 
 

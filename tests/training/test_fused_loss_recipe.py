@@ -44,7 +44,7 @@ def test_a_bias_that_is_added_after_the_head_is_found(tmp_path):
     BartConfig(architectures=["BartForConditionalGeneration"]).save_pretrained(tmp_path / "bart")
     project = kernelgen.new("fused-loss", model=tmp_path / "bart", out=tmp_path / "out").root
     assert "fuses the head (with a bias)" in (project / "CARD.md").read_text()
-    assert kernelgen.check(project, only=["loss"]).ok
+    assert kernelgen.check(project, only=["loss"]).with_status("passed")
 
 
 @pytest.mark.slow
