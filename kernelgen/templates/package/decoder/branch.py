@@ -155,5 +155,8 @@ def _input_gradient(dy: Tensor, weights: list[Tensor]) -> Tensor:
     parts = dy.split_with_sizes([weight.shape[0] for weight in weights], 1)
     dx = parts[0].mm(weights[0])
     for part, weight in zip(parts[1:], weights[1:]):
-        dx.addmm_(part, weight)
+        if dx.dtype == torch.float32:  # one running sum over every layer rounds worse than stock
+            dx += part.mm(weight)
+        else:
+            dx.addmm_(part, weight)
     return dx
