@@ -69,7 +69,8 @@ def test_the_readmes_first_command_passes(tmp_path):
 
 MERGED = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "phi3"], "norm-mlp attention rmsnorm"),
-    **dict.fromkeys(["gemma2", "gemma3_text", "gemma3"], "norm-mlp attention rmsnorm"),
+    **dict.fromkeys(["gemma2", "gemma3_text"], "norm-mlp attention rmsnorm"),
+    "gemma3": "norm-mlp attention rmsnorm layernorm",  # its vision tower has LayerNorms
     "olmo2": "gated-mlp attention rmsnorm",
     "qwen3_moe": "attention moe-experts rmsnorm",
     "gpt2": "norm-mlp layernorm",
