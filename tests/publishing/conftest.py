@@ -1,9 +1,15 @@
 import logging
 import time
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import file_download
+from huggingface_hub.utils import _http
 from loopback_hub import LoopbackHub
 from tiny_package import release_of
+
+from kernelgen.hub import failures
+from kernelgen.publishing import confirm
 
 
 @pytest.fixture(autouse=True)
@@ -14,10 +20,19 @@ def hub(tmp_path):
 
 
 @pytest.fixture
-def pauses(monkeypatch):
-    """The seconds that would have been slept."""
+def clock(monkeypatch):
+    """`time` for the modules that retry. The real one stays: locks and child processes poll it."""
+    own = SimpleNamespace(**vars(time))
+    for module in (failures, confirm, _http, file_download):
+        monkeypatch.setattr(module, "time", own)
+    return own
+
+
+@pytest.fixture
+def pauses(clock):
+    """The seconds that would have been slept before each retry."""
     asked = []
-    monkeypatch.setattr(time, "sleep", asked.append)
+    clock.sleep = asked.append
     return asked
 
 

@@ -1,7 +1,6 @@
 """A push meets a failure at each of its requests, another push, and each refusal of the Hub."""
 
 import itertools
-import time
 from contextlib import suppress
 from dataclasses import replace
 from email.utils import formatdate
@@ -70,7 +69,7 @@ def always(hub, words, response):
 @pytest.mark.thorough
 @pytest.mark.parametrize("update", [False, True], ids=["first", "update"])
 @pytest.mark.parametrize("fault", [refused, dropped, html_502, "ctrl-c"])
-def test_a_fault_at_any_request_leaves_the_version_whole(hub, old, new, update, fault, monkeypatch):
+def test_a_fault_at_any_request_leaves_the_version_whole(hub, old, new, update, fault, clock):
     new = with_files(new, variant_like(new, COMPILED))  # so that a large file is uploaded too
     if update:
         send(old)
@@ -92,7 +91,7 @@ def test_a_fault_at_any_request_leaves_the_version_whole(hub, old, new, update, 
         raise KeyboardInterrupt
 
     if fault == "ctrl-c":  # the request is applied, and the push never learns of it
-        monkeypatch.setattr(time, "sleep", interrupt)
+        clock.sleep = interrupt
     for number, request in enumerate(requests):
         start_afresh()
         at_request(hub, number, dropped if fault == "ctrl-c" else fault)
@@ -208,8 +207,8 @@ def test_a_retry_opens_no_second_pull_request(hub, old, new, fault):
         ({"RateLimit": '"api";r=0;t=55'}, 55),
     ],
 )
-def test_the_pause_is_the_one_asked_for(hub, old, pauses, headers, seconds, monkeypatch):
-    monkeypatch.setattr(time, "time", lambda: 1_000_000)
+def test_the_pause_is_the_one_asked_for(hub, old, pauses, headers, seconds, clock):
+    clock.time = lambda: 1_000_000
     at_first(hub, "/repos/create", lambda apply: error(429, "Slow down", headers=headers))
     assert send(old).status == "published"
     assert pauses == [seconds]
