@@ -36,6 +36,11 @@ def count_operations(action: Callable[[], object]) -> int:
     return sum(counted)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that rises with each in-place change to the tensor, or to a view of it."""
+    return tensor._version
+
+
 def is_operator(thing: object) -> bool:
     """Whether `thing` is an op under `torch.ops`, or a namespace of them."""
     return type(thing).__module__.startswith("torch._ops")

@@ -16,6 +16,7 @@ from ..plan import stock_code as code
 from ..plan.probing import NoMatch
 from .code import fresh_name
 from .statements import (
+    Moment,
     can_go_before,
     joined,
     makes_a_tensor,
@@ -26,7 +27,6 @@ from .statements import (
     watch_steps,
 )
 from .stretch import Stretch
-from .trace.recording import Overwrites
 
 Variables = Mapping[str, Any]  # `self` and the arguments of one call
 
@@ -174,7 +174,7 @@ class _Cutter:
         return joined(statements, kept=[n for used in self.result.used for n in used.arguments])
 
     def _cut(
-        self, steps: list[ast.stmt], seen: Sequence[Variables], later: Sequence[ast.stmt]
+        self, steps: list[ast.stmt], seen: Sequence[Moment], later: Sequence[ast.stmt]
     ) -> Iterator[ast.stmt]:
         start = 0
         while start < len(seen):
@@ -209,7 +209,7 @@ class _Cutter:
 
 
 def _longest(
-    steps: list[ast.stmt], seen: Sequence[Variables], start: int, globals_: Variables
+    steps: list[ast.stmt], seen: Sequence[Moment], start: int, globals_: Variables
 ) -> tuple[Stretch | None, list[int], int]:
     """The best stretch from `start`, the steps in it that have to run first, and where it ends."""
     best: tuple[Stretch | None, list[int], int] = (None, [], start)
@@ -223,8 +223,8 @@ def _longest(
         stretch = Stretch([*members, step], globals_, known, read_later(steps[index + 1 :]))
         try:
             stretch.traced  # noqa: B018
-        except NoMatch as refusal:
-            if isinstance(refusal, Overwrites) or not members or not can_go_before(step, members):
+        except NoMatch:
+            if not members or not can_go_before(step, seen[index], members):
                 break
             moved.append(index)
             continue

@@ -8,7 +8,9 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch import nn
 
+from ..compat.torch import version_of
 from ..model.quiet import quietly
 from ..plan import stock_code as code
 from ..plan.probing import seeded
@@ -17,6 +19,12 @@ from .trace.recording import TEMPORARY
 
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.NamedExpr, ast.comprehension)
 _TRANSPARENT = (ast.Attribute, ast.Tuple, ast.keyword, ast.Starred, ast.UnaryOp, ast.Compare)
+
+
+class Moment(dict[str, Any]):
+    """The variables before a step."""
+
+    overwrites = True  # the step changed one of their tensors, or wasn't seen to finish
 
 
 def steps_of(body: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -102,30 +110,41 @@ def read_later(statements: Sequence[ast.stmt]) -> list[str]:
     return sorted(read)
 
 
-def can_go_before(statement: ast.stmt, others: Sequence[ast.stmt]) -> bool:
+def can_go_before(statement: ast.stmt, before: Moment, others: Sequence[ast.stmt]) -> bool:
     """Whether a call that a kernel can't do may run before the elementwise steps above it."""
-    if not isinstance(statement, ast.Assign):
+    if not isinstance(statement, ast.Assign) or _may_overwrite(statement, before):
         return False
     targets = [node for target in statement.targets for node in ast.walk(target)]
-    methods = [node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute)]
     return not (
         any(isinstance(node, ast.Subscript | ast.Attribute) for node in targets)
-        or any(name.endswith("_") for name in methods)  # it works in place
         or code.names_read([statement]) & code.names_written(others)
         or code.names_written([statement]) & (code.names_read(others) | code.names_written(others))
     )
+
+
+def _may_overwrite(statement: ast.stmt, before: Moment) -> bool:
+    """The example can't show it all: dropout works in place only in `train()`."""
+    nodes = list(ast.walk(statement))
+    children = [getattr(before.get("self"), code.own_attribute(n) or "", None) for n in nodes]
+    modules = [m for child in children if isinstance(child, nn.Module) for m in child.modules()]
+    return (
+        before.overwrites
+        or any(isinstance(node, ast.Attribute) and node.attr.endswith("_") for node in nodes)
+        or any(isinstance(node, ast.keyword) and node.arg == "inplace" for node in nodes)
+        or any(getattr(module, "inplace", False) for module in modules)
+    )
+
+
+def _tensors(variables: Mapping[str, Any]) -> list[torch.Tensor]:
+    values = (v if isinstance(v, tuple | list) else [v] for v in variables.values())
+    return [item for items in values for item in items if isinstance(item, torch.Tensor)]
 
 
 def makes_a_tensor(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
     """Whether a step did any work on tensors. A view, or a lookup, does none."""
 
     def storages(variables: Mapping[str, Any]) -> set[int]:
-        values = [
-            item
-            for value in variables.values()
-            for item in (value if isinstance(value, tuple | list) else [value])
-        ]
-        return {v.untyped_storage().data_ptr() for v in values if isinstance(v, torch.Tensor)}
+        return {tensor.untyped_storage().data_ptr() for tensor in _tensors(variables)}
 
     return not storages(after) <= storages(before)
 
@@ -139,13 +158,21 @@ def value_of(test: ast.expr, globals_: Mapping[str, Any], variables: Mapping[str
 
 def watch_steps(
     steps: Sequence[ast.stmt], globals_: Mapping[str, Any], variables: Mapping[str, Any]
-) -> list[dict[str, Any]]:
+) -> list[Moment]:
     """The variables before each step, as far as the steps run on the example."""
-    seen: list[dict[str, Any]] = []
+    seen: list[Moment] = []
+    versions: list[tuple[torch.Tensor, int]] = []
+
+    def note(found: Mapping[str, Any]) -> None:
+        if seen:
+            seen[-1].overwrites = any(version_of(tensor) != old for tensor, old in versions)
+        seen.append(Moment(found))
+        versions[:] = [(tensor, version_of(tensor)) for tensor in _tensors(found)]
+
     lines = "".join(f"_note(locals())\n{ast.unparse(step)}\n" for step in steps)
     function = ast.parse(f"def watched({', '.join(variables)}): pass")
     function.body[0].body = ast.parse(lines or "pass").body  # type: ignore[attr-defined]
-    namespace = {**globals_, "_note": lambda found: seen.append(dict(found))}
+    namespace = {**globals_, "_note": note}
     exec(compile(function, "<forward>", "exec"), namespace)
     # The example's cache is full by now, which a step may refuse. Later steps then stay in PyTorch.
     with suppress(Exception), quietly(), seeded():

@@ -201,10 +201,17 @@ def test_a_tensor_that_is_overwritten_under_another_name():
     assert_same(Layer(stock, rows()).on(stock), stock, rows())
 
 
+class SumsInPlace(nn.Module):
+    """The tracer stops at `cumsum`, before it sees the copy."""
+
+    def forward(self, x):
+        return x.view(x.shape).copy_(x.cumsum(-1))
+
+
 class OverwritesItsInput(nn.Module):
-    def __init__(self):
+    def __init__(self, act):
         super().__init__()
-        self.act = nn.ReLU(inplace=True)
+        self.act = act
 
     def forward(self, x):
         a = torch.tanh(x) * 2 + 1
@@ -213,10 +220,16 @@ class OverwritesItsInput(nn.Module):
 
 
 @torch.no_grad()
-def test_a_child_that_works_in_place_keeps_its_turn():
-    stock = OverwritesItsInput()
+@pytest.mark.parametrize("act", [nn.ReLU(inplace=True), SumsInPlace(), nn.Dropout(0.5, True)])
+def test_a_child_that_works_in_place_keeps_its_turn(act):
+    stock = OverwritesItsInput(act).eval()
     ours = Layer(stock, rows()).on(stock)
-    torch.testing.assert_close(ours(rows().to(DEVICE)), stock(rows().to(DEVICE)))
+
+    def trained(module):
+        torch.manual_seed(0)
+        return module.train()(rows().to(DEVICE))
+
+    torch.testing.assert_close(trained(ours), trained(stock))
 
 
 class NamedLikePointers(nn.Module):

@@ -32,10 +32,6 @@ RESERVED = frozenset(
 TEMPORARY = re.compile(r"^_part\d+_")
 
 
-class Overwrites(NoMatch):
-    """The step changes a tensor from outside, so it can't be moved past others either."""
-
-
 @dataclass(frozen=True)
 class Leaf:
     """A value that the traced code reads from outside."""
@@ -121,7 +117,7 @@ class Recording:
     def overwrite(self, old: Traced) -> None:
         """An in-place step is traced as one that isn't. That is the same if `old` is then dead."""
         if _storage(old.node).op in (INPUT, FLAG):
-            raise Overwrites("it overwrites a tensor that other code can see")
+            raise NoMatch("it overwrites a tensor that other code can see")
         self._overwritten.add(_storage(old.node))
 
     def require_intact(self, *values: Any) -> None:
