@@ -1,13 +1,12 @@
 """What a derived op and its layer test on each call, to stay equal to the code they came from."""
 
 import functools
-import types
 from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
 
-from .runtime import has_hooks
+from .runtime import has_hooks, is_wrapped
 
 
 def runs_as(child: Optional[nn.Module], kind: str) -> bool:
@@ -20,8 +19,7 @@ def runs_as(child: Optional[nn.Module], kind: str) -> bool:
         child is not None
         and (name == kind or name.endswith("Layout"))
         and not has_hooks(child)
-        # `kernelize` binds a method here; offloading and other wrappers put a plain callable.
-        and isinstance(child.forward, types.MethodType)
+        and not is_wrapped(child)
     )
 
 

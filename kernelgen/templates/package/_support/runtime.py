@@ -16,6 +16,7 @@ from . import backend
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN = (Tensor, nn.Parameter)
+_LAYERS = __name__.rsplit(".", 2)[0] + ".layers"
 _warned: set[str] = set()
 
 
@@ -116,6 +117,19 @@ def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:
     )
 
 
+def is_wrapped(module: Any) -> bool:
+    """Whether its `forward` is neither its class's nor one of ours that `kernelize` has bound."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.forward
+    if not isinstance(forward, types.MethodType) or forward.__self__ is not module:
+        return True
+    function = forward.__func__
+    # `functools.wraps` copies `__module__` to a wrapper.
+    is_ours = function.__module__ == _LAYERS and not hasattr(function, "__wrapped__")
+    return not is_ours and function is not module.__class__.forward
+
+
 def is_unhooked(layer: nn.Module) -> bool:
     """Whether a kernel may read `layer.weight` directly.
 
@@ -126,9 +140,7 @@ def is_unhooked(layer: nn.Module) -> bool:
 
 def unhooked_weight(layer: nn.Module) -> Optional[Tensor]:
     """`layer.weight`, if `is_unhooked(layer)`."""
-    # `kernelize` binds a method as `forward`; offloading and other wrappers put a plain callable.
-    is_wrapped = not isinstance(layer.forward, types.MethodType)
-    if is_wrapped or has_hooks(layer):
+    if is_wrapped(layer) or has_hooks(layer):
         return None
     weight = layer._parameters.get("weight")  # faster than `layer.weight`, which may be an alias
     weight = layer.weight if weight is None else weight

@@ -4,14 +4,13 @@ A Layout describes each child as it is built. The description is kept on the chi
 that replaces or wraps it has none, and is called.
 """
 
-import types
 from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor, nn
 
 from .._support.assumptions import require_values
-from .._support.runtime import fall_back, has_hooks
+from .._support.runtime import fall_back, has_hooks, is_wrapped
 from .._support.stock_source import fingerprint
 from ..mlp import activation_name
 from ..rms_norm import MAX_WIDTH
@@ -19,7 +18,6 @@ from .reference import NO_NORM, Variant
 
 Rms = tuple[Optional[Tensor], Variant]  # an RMSNorm's weight, or None for no norm
 NO_RMS: Rms = None, NO_NORM
-_LAYERS = __name__.rsplit(".", 2)[0] + ".layers"
 
 
 class Norm(NamedTuple):
@@ -122,11 +120,7 @@ def is_untouched(module: Any) -> bool:
         return False
     if module._forward_hooks and not _are_idle_recorders(module._forward_hooks):
         return False
-    if "forward" not in module.__dict__:
-        return True
-    # `kernelize` binds one of this package's layers here. Anything else is a wrapper.
-    forward = module.forward
-    return isinstance(forward, types.MethodType) and forward.__func__.__module__ == _LAYERS
+    return not is_wrapped(module)
 
 
 def _are_idle_recorders(hooks: Any) -> bool:
