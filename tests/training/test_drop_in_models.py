@@ -32,6 +32,8 @@ def test_names_decay_and_a_training_step_are_the_stock_ones(model_type, changes,
 
     both = case.from_pretrained(), case.stock()
     torch.testing.assert_close(*(model.state_dict() for model in both), rtol=0, atol=0)
+    for path, stock in both[1].named_modules():  # a missing weight is filled by its module's class
+        assert isinstance(both[0].get_submodule(path), type(stock)), path
     options = TrainingArguments(tmp_path, use_cpu=True, report_to=[])
     ours, theirs = (Trainer(m, options).get_decay_parameter_names(m) for m in both)
     assert ours == theirs

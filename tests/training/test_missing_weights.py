@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import TOKENS, Case, assert_close, write_checkpoint
+from tiny_models import TOKENS, Case, assert_close, write_checkpoint, write_default_package
 
 import kernelgen
 
@@ -48,9 +48,21 @@ def test_a_moved_weight_that_is_missing_is_named_and_the_advice_works(cases, tmp
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("part, warns", [("model.norm", True), ("layers.1.mlp", False)])
-def test_the_default_package_warns_only_of_a_norm_that_it_replaced(
-    cases, tmp_path, caplog, part, warns
+@pytest.mark.parametrize(
+    ("model_type", "changes", "start"),
+    [
+        ("qwen3", {}, 1),
+        ("gemma2", {}, 0),  # filled by the name of its class
+        ("qwen3_5_text", {"layer_types": ["full_attention"] * 2}, 0),  # and by `isinstance`
+    ],
+)
+def test_the_default_package_fills_a_missing_norm_as_stock_does(
+    model_type, changes, start, tmp_path, caplog
 ):
-    without(cases("layer"), part, tmp_path).from_pretrained()
-    assert ("belongs to a kernel" in caplog.text) == warns
+    checkpoint = write_checkpoint(tmp_path / "model", model_type, **changes)
+    case = without(write_default_package(checkpoint, tmp_path / "layer"), "norm", tmp_path / "part")
+    ours = case.from_pretrained()
+    assert type(ours.model.norm).__name__.endswith("Layout")
+    assert ours.model.norm.weight.eq(start).all()
+    torch.testing.assert_close(ours.state_dict(), case.stock().state_dict(), rtol=0, atol=0)
+    assert "belongs to a kernel" not in caplog.text

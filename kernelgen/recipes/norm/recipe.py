@@ -18,7 +18,7 @@ from ...plan.facts import Facts, is_torch_class
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, agreed, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request, Rule
-from ...plan.stock_code import signature_of
+from ...plan.stock_code import is_importable, signature_of
 from .match import Norm, match_norms
 
 
@@ -30,6 +30,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     layer = request.name or f"Custom{kind}"
     context = {
         "stock": cls.__name__,
+        "stock_import": None,
         "norm": norm,
         "input": first_parameter(cls),
         "widths": sorted({w for p in facts.paths_by_class[cls] if (w := _width(facts.modules[p]))}),
@@ -47,6 +48,14 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         common = norm.cast_first and not (norm.offset or norm.centered or norm.bias)
         use = Use(facts.key_for(cls, *["RMSNorm"] * common), layer)
         with_layout = replace(spec, use=use, limits=(limits.PATCHES_STAY,))
+        if request.stock_names and is_importable(cls):
+            # Transformers goes by a module's class to fill a weight that the checkpoint lacks.
+            base = f"from {cls.__module__} import {cls.__name__}"
+            yield replace(
+                with_layout,
+                use=Use(facts.key_for(cls), layer),
+                context={**context, **layout, "weight": norm.weight, "stock_import": base},
+            )
         has_scale = hasattr(facts.modules[_first(facts, cls)], "scale")
         renames = norm.weight == "weight" and not (has_scale or request.stock_names)
         if moves := renames and rules.for_class(facts, cls, [Rule(("weight",), "scale")]):
