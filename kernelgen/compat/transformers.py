@@ -76,6 +76,13 @@ def use_traceable_experts(layer: Any) -> None:
             module.config._experts_implementation = "batched_mm"
 
 
+def as_expert_parallel(experts: Any) -> Any:
+    """A copy that takes an index past its last expert for a slot on another rank."""
+    local = copy.deepcopy(experts)
+    local._is_expert_parallel, local.config._experts_implementation = True, "batched_mm"
+    return local
+
+
 def as_saved(model: PreTrainedModel, tensors: dict[str, Any]) -> dict[str, Any]:
     """Tensors under `model`'s parameter names, as `save_pretrained` would write them."""
     return loading.revert_weight_conversion(model, tensors)

@@ -1,16 +1,15 @@
 """Experts are right however the tokens fall: all on one, none on some, or on another rank's."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...compare.routing import experts_in
 from ...compare.tensors import normal
+from ...compat.transformers import as_expert_parallel
 from ...templates.package.experts import weights_of
 from ..harness.cases import MANY, ONE, SOME, LayerCase, one_for_each_layer
 from ..harness.layer_trial import try_all
@@ -61,13 +60,9 @@ def _experts(pairs: list[Pair]) -> Iterator[Pair]:
 
 def _on_a_rank(pair: Pair) -> Pair:
     """As expert parallelism leaves them. Not every model's own loop takes an absent slot."""
-
-    def marked(experts: nn.Module) -> Any:
-        local: Any = copy.deepcopy(experts)
-        local._is_expert_parallel, local.config._experts_implementation = True, "batched_mm"
-        return local
-
-    return replace(pair, stock=marked(pair.stock), kernel=marked(pair.kernel))
+    return replace(
+        pair, stock=as_expert_parallel(pair.stock), kernel=as_expert_parallel(pair.kernel)
+    )
 
 
 def _routed(pair: Pair, routing: Callable[[Tensor, int], Tensor]) -> Pair:
