@@ -125,9 +125,10 @@ def is_wrapped(module: Any) -> bool:
     if not isinstance(forward, types.MethodType) or forward.__self__ is not module:
         return True
     function = forward.__func__
+    kind: Any = type(module)
     # `functools.wraps` copies `__module__` to a wrapper.
     is_ours = function.__module__ == _LAYERS and not hasattr(function, "__wrapped__")
-    return not is_ours and function is not module.__class__.forward
+    return not is_ours and function is not kind.forward
 
 
 def is_unhooked(layer: nn.Module) -> bool:
