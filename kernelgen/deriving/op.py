@@ -20,7 +20,7 @@ from .program import Port, Program
 from .trace.recording import Recording
 from .trace.tracer import Tracer
 from .trace.values import AUTOCAST
-from .variants import Trace, holds_at_any_rank, trace, with_optional_tensors
+from .variants import Trace, holds_at_any_rank, trace, widened_inputs, with_optional_tensors
 
 # A reduction holds its whole row in registers.
 WIDEST_ROW = 32768
@@ -125,6 +125,7 @@ def derive_op(op: str, source: str) -> dict[str, str]:
         "scalars": [p for p in parameters if not p.is_tensor],
         "optional": optional,
         "floats": [p.name for p in program.inputs if program.example(p).is_floating_point()],
+        "widened": widened_inputs(traces),
         "returns_tuple": isinstance(full.returned, tuple),
         "formula": reference.formula(full.results, [port.name for port in program.outputs]),
         "allocations": [_allocation(program, port) for port in program.outputs],

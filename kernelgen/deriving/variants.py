@@ -11,7 +11,7 @@ from typing import Any
 from ..plan.probing import NoMatch
 from .program import Program
 from .trace.recording import Recording
-from .trace.values import Traced
+from .trace.values import AUTOCAST, Traced
 
 MOST_OPTIONAL = 3  # each one doubles the number of traces
 
@@ -78,12 +78,23 @@ def _require_same_kernel(full: Trace, variant: Trace, absent: frozenset[str]) ->
         and set(theirs.conditions) <= set(ours.conditions)
         and (ours.reduces, ours.reduces and ours.col)
         == (theirs.reduces, theirs.reduces and theirs.col)
-        and [(p.dims, p.dtype - absent) for p in ours.outputs]
-        == [(p.dims, p.dtype) for p in theirs.outputs]
+        and [(p.dims, p.dtype - absent - {AUTOCAST}) for p in ours.outputs]
+        == [(p.dims, p.dtype - {AUTOCAST}) for p in theirs.outputs]
+        and set(ours.widened_by_autocast()) - absent <= set(theirs.widened_by_autocast())
         and isinstance(full.returned, tuple) == isinstance(variant.returned, tuple)
     )
     if not fits:
         raise NoMatch("it needs another kernel without that tensor")
+
+
+def widened_inputs(traces: Mapping[frozenset[str], Trace]) -> list[tuple[list[str], str]]:
+    """Each input to cast under autocast, after the tensors whose absence leaves that to it."""
+    found: list[tuple[list[str], str]] = []
+    for absent in sorted(traces, key=len):
+        for name in traces[absent].program.widened_by_autocast():
+            if not any(name == other and absent >= set(without) for without, other in found):
+                found.append((sorted(absent), name))
+    return found
 
 
 def holds_at_any_rank(

@@ -1,12 +1,13 @@
 """A layer that is derived from one call stays right on calls and instances that differ from it."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import DEVICE
-from derived_code import Layer, assert_same
+from derived_code import Layer, assert_same, op_from
 from torch import nn
 
 
@@ -241,3 +242,31 @@ class NamedLikePointers(nn.Module):
 def test_variables_may_be_named_like_a_kernels_pointers():
     stock = NamedLikePointers()
     assert_same(Layer(stock, rows(), rows()).on(stock), stock, rows(), rows() + 1)
+
+
+@pytest.mark.parametrize(
+    ("result", "alone"),
+    [
+        ("F.softplus(scaled(scaled(x, first), second))", torch.float32),
+        # Autocast widens only a scalar then, which doesn't promote `x`.
+        ("F.softplus(scaled(scaled(one, first), second)) * x", torch.float16),
+    ],
+)
+def test_autocast_gives_the_stock_dtype_without_optional_tensors(result, alone, monkeypatch):
+    module = op_from(f"""
+def scaled(x, scale):
+    return x if scale is None else x * scale
+def op(x, one, first: Optional[Tensor], second: Optional[Tensor]):
+    return {result}
+def example():
+    x, first, second = torch.randn(3, 2, 5)
+    return dict(x=x, one=nn.Buffer(torch.ones(())), first=first, second=second)
+""")
+    # Torch has no CUDA autocast without a GPU.
+    monkeypatch.setattr(module, "widened_by_autocast", lambda x: x if x is None else x.float())
+    x, one, *scales = (t.to(DEVICE, torch.float16) for t in module.reference.example().values())
+    for given in itertools.product(*([scale, None] for scale in scales)):
+        expected = alone if all(scale is None for scale in given) else torch.float32
+        y = module.op(x, one, *given)
+        assert y.dtype == expected
+        torch.testing.assert_close(y.half(), module.plain(x, one, *given))
