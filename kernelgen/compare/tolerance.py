@@ -44,7 +44,7 @@ def judge(got: Tensors, draw: Callable[[int], Reference], first: Reference | Non
     """The worst error as a share of its bound. `draw(n)` is the reference, jittered if n > 0."""
     first = first or draw(0)
     _require_same_form(got, first.stock)
-    errors = {name: distance(got[name], exact) for name, exact in first.exact.items()}
+    errors = {name: _error(got[name], exact) for name, exact in first.exact.items()}
     bounds = _bounds(first)
     for number in range(1, DRAWS):
         if all(errors[n] <= bounds[n] for n in errors) or math.inf in errors.values():
@@ -107,6 +107,14 @@ def require_usable(reference: Reference) -> Reference:
 
 def largest(tensor: torch.Tensor) -> float:
     return float(tensor.abs().max().item()) if tensor.numel() else 0.0
+
+
+def _error(got: torch.Tensor, exact: torch.Tensor) -> float:
+    """An exact value past the dtype's range rounds to infinity, so that infinity is right."""
+    if (error := distance(got, exact)) < math.inf:
+        return error
+    overflows = got.isinf() & (got == exact.to(got.dtype))
+    return distance(got[~overflows], exact[~overflows])
 
 
 def _bounds(reference: Reference) -> dict[str, float]:

@@ -100,3 +100,17 @@ def test_the_exact_softmax_has_pytorchs_gradient_with_ties_and_masks():
         exact = x.softmax(-1)
     torch.testing.assert_close(exact, x.softmax(-1))
     torch.testing.assert_close(*(torch.autograd.grad(y, x, dy) for y in (exact, x.softmax(-1))))
+
+
+def test_infinity_is_right_only_where_the_exact_value_rounds_to_it():
+    exact = torch.tensor([-75697.0, 60000.0], dtype=torch.float64)
+    stock = torch.tensor([-65000.0, 60000.0], dtype=torch.float16)  # finite by its own error
+
+    def judged(*values):
+        got = {"y": torch.tensor(values, dtype=torch.float16)}
+        return judge(got, lambda _: Reference({"y": stock}, {"y": exact}))
+
+    assert judged(-torch.inf, 60000) == 0
+    for wrong in [(torch.inf, 60000), (torch.nan, 60000), (-torch.inf, torch.inf), (-torch.inf, 0)]:
+        with pytest.raises(Failed):
+            judged(*wrong)
