@@ -6,7 +6,16 @@ import torch
 from torch import nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kernelgen.templates.package.decoder import attend, branch, project_together, reference
+from kernelgen.templates.package.decoder import (
+    Around,
+    Norm,
+    attend,
+    branch,
+    describe,
+    project_together,
+    reference,
+    run,
+)
 from kernelgen.templates.package.mlp import tuning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,6 +44,10 @@ def output_layer(rows):
 CASES = {
     "scaled": (lambda n: mlp(n, True, False), reference.Settings(NORM, "silu", True, gain=0.3)),
     "sandwich": (lambda n: mlp(n, False, True), reference.Settings(NORM, "gelu", True, GEMMA_NORM)),
+    "centered": (
+        lambda n: mlp(n, False, False),
+        reference.Settings(NORM, "gelu", True, centered=True),
+    ),
     "qkv": (qkv, reference.Settings(GEMMA_NORM)),
     "output": (output_layer, reference.Settings(gain=2.0)),
 }
@@ -56,6 +69,32 @@ def test_a_branch_has_the_references_values_and_gradients(name, rows):
         assert_close((got, branch.infer(settings, *tensors)), (expected, expected))
     dy = torch.randn_like(expected)
     assert_close(*(torch.autograd.grad(y, leaves, dy) for y in (got, expected)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("rows", "grad"), [(1, False), (5, False), (5, True)])
+@pytest.mark.parametrize("own", [nn.Identity(), nn.Dropout(0.0), nn.Dropout(1.0), nn.Sigmoid()])
+def test_layer_norms_and_a_childs_own_dropout_keep_their_order(own, rows, grad, compiled):
+    torch.manual_seed(0)
+    norms = [nn.LayerNorm(8, bias=False) for _ in range(2)]
+    layer = nn.Sequential(norms[0], nn.Linear(8, 8), own, norms[1]).to(DEVICE)
+    for norm in norms:
+        nn.init.normal_(norm.weight)
+    describe(layer, ["0", "3"], "LayerNorm", Norm("eps", centered=True))
+    x = random(rows, 8)
+
+    def fused(x):
+        steps = Around(post_norm=layer[3], residual=x).after(own)
+        return run(layer[1], Around(layer[0], *steps[1:]), x)
+
+    torch.compiler.reset()
+    with torch.set_grad_enabled(grad):
+        got = (torch.compile(fused, backend="eager", fullgraph=True) if compiled else fused)(x)
+        expected = x + layer(x)
+    assert_close(got, expected)
+    if grad:
+        leaves, dy = [x, *layer.parameters()], torch.randn_like(x)
+        assert_close(*(torch.autograd.grad(y, leaves, dy) for y in (got, expected)))
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -83,14 +83,15 @@ def _take_norm(function: ast.FunctionDef) -> None:
 def _take_the_rest(function: ast.FunctionDef) -> None:
     returns = [node for node in ast.walk(function) if isinstance(node, ast.Return) and node.value]
     step = _last_step(function.body) if returns == function.body[-1:] else None
-    if step is not None and not fusing.joined(step):
-        step.args[1] = code.expression("around.after()")
+    if step is not None and fusing.joined(step) in ([], ["dropout"]):
+        own = [keyword.value for keyword in step.args[1].keywords]
+        step.args[1] = ast.Call(code.expression("around.after"), own, [])
         return
     for line in returns:
         line.value = code.expression(f"finish(({ast.unparse(line.value)}), around)")  # type: ignore[arg-type]
 
 
-def _last_step(lines: list[Any]) -> ast.Call | None:
+def _last_step(lines: list[Any]) -> Any:
     """The step that gives the first result, if nothing else reads its output."""
     returned = lines[-1].value
     result = returned.elts[0] if isinstance(returned, ast.Tuple) else returned

@@ -96,7 +96,7 @@ class _Matcher:
         for (name, kind), modules in self._children(cls).items():
             if name not in called:
                 continue
-            if kind in (nn.Linear, nn.Dropout):
+            if kind in (nn.Linear, nn.Dropout, nn.Identity):  # which stands for a rate of 0
                 roles.setdefault(name, "step" if kind is nn.Linear else "dropout")
             elif found := self._parts(kind, modules, name):
                 roles[name] = "norm" if found[0].kind == "norm" else "step"

@@ -51,7 +51,6 @@ def split_heads(
             q, k, v, *gate = _Heads.apply(*tensors, *settings)
         else:
             q, k, v, *gate = _heads_forward(*tensors, *settings, True)
-            q = q.transpose(1, 2)
             return (q, k, v, gate[0].flatten(2)) if gated else (q, k, v)
     else:
         q, k, v, *gate = reference.split_heads(qkv, cos, sin, q_weight, k_weight, *settings)

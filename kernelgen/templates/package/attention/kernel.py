@@ -273,7 +273,7 @@ def forward(
     batch, tokens, width = qkv.shape
     size, gated = width // sum(heads), variant[3]
     outputs = empty_outputs(qkv, heads, gated, for_cache)
-    heads = (outputs[0].shape[2], *heads[1:])
+    heads = (heads[0] // 2, *heads[1:]) if gated else heads
     whole = _norms_whole(q_weight, k_weight, heads, size)
     launch = _launch(heads_forward, heads, size, cos.shape[2], whole, variant)
     v, gate = outputs[2] if for_cache else None, outputs[-1] if gated else None
@@ -285,16 +285,18 @@ def forward(
 def empty_outputs(qkv: Tensor, heads: Sequence[int], gated: bool, for_cache: bool) -> list[Tensor]:
     """q, k and any gates as (batch, tokens, heads, size).
 
-    With `for_cache`, k and v are (batch, heads, tokens, size), which a KV cache appends faster.
+    With `for_cache`, q, k and v are (batch, heads, tokens, size). k and v are then contiguous,
+    which a KV cache appends faster.
     """
     batch, tokens, width = qkv.shape
-    size = width // sum(heads)
-    q = qkv.new_empty(batch, tokens, heads[0] // (1 + gated), size)
+    size, count, new = width // sum(heads), heads[0] // (1 + gated), qkv.new_empty
     if for_cache:
-        rest = [qkv.new_empty(batch, count, tokens, size) for count in heads[1:]]
+        strides = tokens * count * size, size, count * size, 1
+        q = qkv.new_empty_strided((batch, count, tokens, size), strides)
+        outputs = [q, new(batch, heads[1], tokens, size), new(batch, heads[2], tokens, size)]
     else:
-        rest = [qkv.new_empty(batch, tokens, heads[1], size)]
-    return [q, *rest, q.new_empty(q.shape)] if gated else [q, *rest]
+        outputs = [new(batch, tokens, count, size), new(batch, tokens, heads[1], size)]
+    return [*outputs, new(batch, tokens, count, size)] if gated else outputs
 
 
 def backward(

@@ -17,15 +17,15 @@ from ..rms_norm import rms_norm
 from . import branch, one_token
 from .attention import attend, attend_with_sinks
 from .children import (
-    NO_RMS,
+    NOT_JOINED,
     Copy,
+    Joined,
     Mlp,
     Norm,
-    Rms,
     describe,
     how_to_compute,
     is_untouched,
-    rms_weight,
+    join_norm,
     variant_of,
     weights_of,
 )
@@ -55,8 +55,12 @@ class Around(NamedTuple):
     gain: Any = None
     residual: Optional[Tensor] = None
 
-    def after(self) -> "Around":
-        return Around(None, self.post_norm, self.dropout, self.gain, self.residual)
+    def after(self, own_dropout: Any = None) -> "Around":
+        """For a child's last projection, which a dropout of the child's own may follow."""
+        _, post_norm, dropout, gain, residual = self
+        if own_dropout is None or _is_idle(own_dropout):
+            return Around(None, post_norm, dropout, gain, residual)
+        return Around(None, lambda y: normalize(own_dropout(y), post_norm), dropout, gain, residual)
 
 
 _NOTHING = Around()
@@ -91,11 +95,11 @@ def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, l
         return torch.cat([head, tail], -1), widths + others
     if one_token.applies(x) and (found := one_token.project(x, norm, layers)):
         return found
-    x, rms = _enter(x, norm)
-    y = _fused(x, rms, _NOTHING, layers)
+    x, joined = _enter(x, norm)
+    y = _fused(x, joined, _NOTHING, layers)
     if y is not None:
         return y, [layer._parameters["weight"].shape[0] for layer in layers]
-    x = _apply(x, rms)
+    x = _apply(x, joined)
     parts = [layer(x) for layer in layers]
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0], [part.shape[-1] for part in parts]
 
@@ -134,9 +138,9 @@ def _linear(x: Tensor, around: Around, layer: Any, is_one_token: bool) -> Tensor
         found = one_token.project(x, norm, [layer], None, False, post_norm, residual)
         if found:
             return found[0]
-    x, rms = _enter(x, norm)
-    y = _fused(x, rms, around, [layer])
-    return finish(layer(_apply(x, rms)), around) if y is None else y
+    x, joined = _enter(x, norm)
+    y = _fused(x, joined, around, [layer])
+    return finish(layer(_apply(x, joined)), around) if y is None else y
 
 
 def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
@@ -145,11 +149,11 @@ def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
         found = one_token.project(x, around.norm, first, how.activation, how.gated)
         if found:
             return _linear(found[0], around.after(), down, True)
-    x, rms = _enter(x, around.norm)
-    y = _fused(x, rms, around, first, down, how)
+    x, joined = _enter(x, around.norm)
+    y = _fused(x, joined, around, first, down, how)
     if y is not None:
         return y
-    x = _apply(x, rms)
+    x = _apply(x, joined)
     if len(first) == 2:
         hidden = activate(first[0](x), how.activation, up=first[1](x))
     else:
@@ -166,21 +170,21 @@ def _drops(mlp: nn.Module, how: Mlp) -> bool:
     return False
 
 
-def _enter(x: Tensor, norm: Any) -> tuple[Tensor, Rms]:
-    """An RMSNorm is left for the matmul to take in. Any other norm is applied here."""
+def _enter(x: Tensor, norm: Any) -> tuple[Tensor, Joined]:
+    """A norm is left for the matmul to take in if it can. Any other is applied here."""
     if norm is None:
-        return x, NO_RMS
-    rms = rms_weight(norm, x.dtype, x.shape[-1])
-    return normalize(x, norm) if rms[0] is None else x, rms
+        return x, NOT_JOINED
+    joined = join_norm(norm, x.dtype, x.shape[-1])
+    return normalize(x, norm) if joined[0] is None else x, joined
 
 
-def _apply(x: Tensor, rms: Rms) -> Tensor:
-    return x if rms[0] is None else branch.fused_norm(x, rms[0], *rms[1])
+def _apply(x: Tensor, joined: Joined) -> Tensor:
+    return x if joined[0] is None else branch.fused_norm(x, *joined)
 
 
 def _fused(
     x: Tensor,
-    rms: Rms,
+    joined: Joined,
     around: Around,
     first: list[Any],
     down: Any = None,
@@ -206,22 +210,25 @@ def _fused(
             return None
         width = last[0].shape[0]
 
-    (scale, variant), (_, post_norm, dropout, gain, residual) = rms, around
-    post_scale, post_variant = NO_RMS if post_norm is None else rms_weight(post_norm, dtype, width)
+    (scale, variant, centered), (_, post_norm, dropout, gain, residual) = joined, around
+    post_scale, post_variant, post_centered = join_norm(post_norm, dtype, width)
     ends_here = (
-        (post_norm is None or post_scale is not None)
+        (post_norm is None or (post_scale is not None and not post_centered))
         and (dropout is None or _is_idle(dropout))
         and (gain is None or (type(gain) in (int, float) and post_norm is None))
         and (gain is None if residual is None else _fits(residual, dtype, (*shape,), width))
     )
     if not ends_here:
         post_scale, gain, residual = None, None, None
-    settings = Settings(variant, activation, gated, post_variant, 1.0 if gain is None else gain)
+    gain = 1.0 if gain is None else gain
+    settings = Settings(variant, activation, gated, post_variant, gain, centered)
     tensors = (x.contiguous(), residual, scale, post_scale, *last, *layers)
 
     compiling = torch.compiler.is_compiling()
     if not (torch.is_grad_enabled() and needs_grad(*tensors)):
         y = (branch.infer_compiled if compiling else branch.infer)(settings, *tensors)
+    elif mlp is None and len(first) == 1 and residual is scale is post_scale is None:
+        return None  # with nothing to fuse, PyTorch's own node takes less of the host's time
     elif compiling:
         y = branch.train_compiled(settings, *tensors)
     else:
@@ -230,8 +237,9 @@ def _fused(
 
 
 def _is_idle(dropout: Any) -> bool:
-    is_plain = type(dropout) is nn.Dropout and is_untouched(dropout)
-    return is_plain and not (dropout.training and dropout.p)
+    if type(dropout) is nn.Dropout:
+        return not (dropout.training and dropout.p) and is_untouched(dropout)
+    return type(dropout) is nn.Identity and is_untouched(dropout)
 
 
 def _fits(residual: Any, dtype: torch.dtype, shape: tuple[int, ...], width: int) -> bool:

@@ -11,12 +11,14 @@ from torch import Tensor
 from .._support import backend
 from .._support.autograd import backward_or_reference
 from .._support.runtime import opaque
+from ..layer_norm import layer_norm
 from ..mlp import activate
 from ..rms_norm import rms_norm
 from . import reference
-from .reference import Settings
+from .reference import Settings, Variant
 
 if backend.AVAILABLE:
+    from ..layer_norm import kernel as layer_norm_kernel
     from ..mlp import activation_kernel, projection_kernel, tuning
     from ..rms_norm import kernel as norm_kernel
 
@@ -24,9 +26,9 @@ if backend.AVAILABLE:
 def infer(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> Tensor:
     """With no gradient. One token takes a launch for each matmul, and one for a `post_norm`."""
     scale, post_scale, down, down_bias, *layers = weights
-    norm, activation, gated, post_norm, gain = settings
-    if scale is not None and x.numel() != x.shape[-1]:
-        x, scale = norm_kernel.forward(x, scale, *norm), None
+    norm, activation, gated, post_norm, gain, centered = settings
+    if scale is not None and (centered or x.numel() != x.shape[-1]):
+        x, scale = _normed(x, scale, norm, centered), None
     project = projection_kernel.forward_layers
     if down is not None:
         x = project(x, layers, activation, gated, None, 1.0, scale, norm[0], norm[1])
@@ -40,8 +42,9 @@ def infer(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: A
 def infer_compiled(
     settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
 ) -> Tensor:
-    numbers = [*map(float, settings.norm), *map(float, settings.post_norm), float(settings.gain)]
-    return _branch(x, residual, list(weights), numbers, settings.activation, settings.gated)
+    norm, activation, gated, post_norm, gain, centered = settings
+    numbers = [float(number) for number in (*norm, *post_norm, gain)]
+    return _branch(x, residual, list(weights), numbers, activation, gated, centered)
 
 
 def train_compiled(
@@ -51,8 +54,27 @@ def train_compiled(
     return reference.branch(settings, x, residual, *weights, norm=fused_norm, activate=activate)
 
 
-def fused_norm(x: Tensor, weight: Tensor, eps: float, offset: float, cast_first: bool) -> Tensor:
+def fused_norm(x: Tensor, weight: Tensor, variant: Variant, centered: bool = False) -> Tensor:
+    eps, offset, cast_first = variant
+    if centered:
+        return layer_norm(x, weight, None, eps, offset=offset, cast_first=cast_first)
     return rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
+
+
+def _normed(x: Tensor, scale: Tensor, variant: Variant, centered: bool) -> Tensor:
+    if centered:
+        return layer_norm_kernel.forward(x, scale, None, variant[0], True, *variant[1:])
+    return norm_kernel.forward(x, scale, *variant)
+
+
+def _norm_gradients(
+    dy: Tensor, x: Tensor, scale: Tensor, settings: Settings, added: Optional[Tensor]
+) -> list[Tensor]:
+    eps, offset, _ = settings.norm
+    if not settings.centered:
+        return norm_kernel.backward(dy, x, scale, eps, offset, added)
+    dx, dscale = layer_norm_kernel.backward(dy, x, scale, None, eps, True, offset)
+    return [dx if added is None else dx.add_(added), dscale]
 
 
 def _output(x: Tensor, residual: Optional[Tensor], weights: list[Any], *settings: Any) -> Tensor:
@@ -68,9 +90,11 @@ def _branch(
     numbers: list[float],
     activation: Optional[str],
     gated: bool,
+    centered: bool,
 ) -> Tensor:
     norm, post_norm = ((numbers[i], numbers[i + 1], bool(numbers[i + 2])) for i in (0, 3))
-    return infer(Settings(norm, activation, gated, post_norm, numbers[6]), x, residual, *weights)
+    settings = Settings(norm, activation, gated, post_norm, numbers[6], centered)
+    return infer(settings, x, residual, *weights)
 
 
 def _reference(*saved: Any) -> Tensor:
@@ -84,8 +108,8 @@ class Branch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         x, residual, scale, post_scale, down, down_bias, *layers, settings = inputs
-        norm, activation, gated, (eps, offset, cast_first), gain = settings
-        normed = last_input = x if scale is None else norm_kernel.forward(x, scale, *norm)
+        norm, activation, gated, (eps, offset, cast_first), gain, centered = settings
+        normed = last_input = x if scale is None else _normed(x, scale, norm, centered)
         wide = before_norm = None
         if down is not None:
             last_input, wide = projection_kernel.forward_keeping(normed, layers, activation, gated)
@@ -130,8 +154,8 @@ class Branch(torch.autograd.Function):
             if scale is None:
                 grads[0] = grad.view(*x.shape)
             else:
-                (eps, offset, _), added = settings.norm, dy if ctx.adds_input else None
-                grads[0], grads[2] = norm_kernel.backward(grad, x, scale, eps, offset, added)
+                added = dy if ctx.adds_input else None
+                grads[0], grads[2] = _norm_gradients(grad, x, scale, settings, added)
         return tuple(grads)
 
 

@@ -16,8 +16,9 @@ from ..mlp import activation_name
 from ..rms_norm import MAX_WIDTH
 from .reference import NO_NORM, Variant
 
-Rms = tuple[Optional[Tensor], Variant]  # an RMSNorm's weight, or None for no norm
-NO_RMS: Rms = None, NO_NORM
+# A norm that a matmul takes in: its weight, or None for no norm, and whether it is centered.
+Joined = tuple[Optional[Tensor], Variant, bool]
+NOT_JOINED: Joined = None, NO_NORM, False
 
 
 class Norm(NamedTuple):
@@ -116,9 +117,9 @@ def how_to_compute(child: Any) -> Any:
 
 def is_untouched(module: Any) -> bool:
     """Whether a call of `module` runs its own forward and nothing else."""
-    if has_hooks(module, but_forward=True):
-        return False
-    if module._forward_hooks and not _are_idle_recorders(module._forward_hooks):
+    if has_hooks(module) and (
+        has_hooks(module, but_forward=True) or not _are_idle_recorders(module._forward_hooks)
+    ):
         return False
     return not is_wrapped(module)
 
@@ -152,7 +153,8 @@ def weights_of(layers: list[Any], dtype: torch.dtype, width: int) -> Optional[li
     for layer in layers:
         if type(layer) is not nn.Linear or not is_untouched(layer):
             return None
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", False)
+        parameters = layer._parameters
+        weight, bias = parameters.get("weight"), parameters.get("bias", False)
         if not is_readable(weight, dtype) or weight.shape[1] != width:
             return None
         if bias is not None and not is_readable(bias, dtype):
@@ -163,14 +165,14 @@ def weights_of(layers: list[Any], dtype: torch.dtype, width: int) -> Optional[li
     return tensors
 
 
-def rms_weight(norm: Any, dtype: torch.dtype, width: int) -> Rms:
-    """The weight and the variant of an RMSNorm that a matmul's launch or node can take in."""
+def join_norm(norm: Any, dtype: torch.dtype, width: int) -> Joined:
+    """The norm as a matmul's launch or node takes it in, which none does if it has a bias."""
     how = how_to_compute(norm)
-    if type(how) is Norm and not how.centered and how.bias is None:
+    if type(how) is Norm and how.bias is None:
         weight = norm._parameters.get(how.weight)
         if is_readable(weight, dtype) and weight.shape == (width,) and width <= MAX_WIDTH:
-            return weight, variant_of(norm, how)
-    return NO_RMS
+            return weight, variant_of(norm, how), how.centered
+    return NOT_JOINED
 
 
 def variant_of(norm: nn.Module, how: Norm) -> Variant:

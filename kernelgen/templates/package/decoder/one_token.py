@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.runtime import use_kernel
-from .children import rms_weight, weights_of
-from .reference import NO_NORM
+from .children import NOT_JOINED, join_norm, weights_of
 
 if backend.AVAILABLE:
     from ..mlp.projection_kernel import row_plan
@@ -39,9 +38,9 @@ def project(
 ) -> Optional[tuple[Tensor, list[int]]]:
     """`residual + post_norm(activation(layers(norm(x))))` and the layers' widths, or else None."""
     dtype, (*leading, k) = x.dtype, x.shape
-    scale, (eps, offset, _) = (None, NO_NORM) if norm is None else rms_weight(norm, dtype, k)
+    scale, (eps, offset, _), centered = NOT_JOINED if norm is None else join_norm(norm, dtype, k)
     weights = weights_of(layers, dtype, k)
-    if weights is None or (scale is None and norm is not None):
+    if weights is None or centered or (scale is None and norm is not None):
         return None
     sizes = [weight.shape[0] for weight in weights[::2]]
     if gated and sizes[0] != sizes[-1]:
@@ -59,8 +58,8 @@ def project(
     if post_norm is None:
         launch(programs, (x, scale, residual, y, *weights), eps)
         return y, sizes
-    post_scale, (post_eps, offset, cast_first) = rms_weight(post_norm, dtype, width)
-    if post_scale is None:
+    post_scale, post_variant, centered = join_norm(post_norm, dtype, width)
+    if post_scale is None or centered:
         return None
     launch(programs, (x, scale, None, y, *weights), eps)
-    return norm_kernel.forward(y, post_scale, post_eps, offset, cast_first, residual), sizes
+    return norm_kernel.forward(y, post_scale, *post_variant, residual), sizes

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..layer_norm.reference import layer_norm
 from ..mlp.reference import activate
-from ..rms_norm.reference import rms_norm
 
-Variant = tuple[float, float, bool]  # an RMSNorm's eps, offset and cast_first
+Variant = tuple[float, float, bool]  # a norm's eps, offset and cast_first
 NO_NORM = (0.0, 0.0, False)
 
 
@@ -19,6 +19,12 @@ class Settings(NamedTuple):
     gated: bool = False
     post_norm: Variant = NO_NORM
     gain: float = 1.0
+    centered: bool = False  # whether `norm` is a LayerNorm, with no bias. `post_norm` never is
+
+
+def normalize(x: Tensor, weight: Tensor, variant: Variant, centered: bool = False) -> Tensor:
+    eps, offset, cast_first = variant
+    return layer_norm(x, weight, None, eps, centered, offset, cast_first)
 
 
 def branch(
@@ -26,7 +32,7 @@ def branch(
     x: Tensor,
     residual: Optional[Tensor],
     *weights: Any,
-    norm: Any = rms_norm,
+    norm: Any = normalize,
     activate: Any = activate,
 ) -> Tensor:
     """`residual + gain * post_norm(down(activation(first(norm(x)))))`. Only `first` is required.
@@ -36,7 +42,7 @@ def branch(
     """
     scale, post_scale, down, down_bias, *first = weights
     if scale is not None:
-        x = norm(x, scale, *settings.norm)
+        x = norm(x, scale, settings.norm, settings.centered)
     parts = [F.linear(x, *layer) for layer in zip(first[::2], first[1::2])]
     if settings.activation is None:
         y = torch.cat(parts, dim=-1)
@@ -45,7 +51,7 @@ def branch(
     else:
         y = F.linear(activate(parts[0], settings.activation, gated=settings.gated), down, down_bias)
     if post_scale is not None:
-        y = norm(y, post_scale, *settings.post_norm)
+        y = norm(y, post_scale, settings.post_norm)
     return y if residual is None else residual + settings.gain * y
 
 
