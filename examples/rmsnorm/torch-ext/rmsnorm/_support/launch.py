@@ -50,7 +50,7 @@ class Launch:
             if tensor is None:
                 pointers.append(None)
                 traits.append(None)
-            elif isinstance(tensor, TensorDescriptor):
+            elif type(tensor) is TensorDescriptor:
                 pointers.append(tensor)
                 traits += (tensor.base.get_device(), tensor.base.dtype, *tensor.block_shape)
             else:

@@ -100,7 +100,11 @@ def fall_back(reason: str) -> bool:
 
 
 def needs_grad(*tensors: Optional[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # a generator takes three times as long
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:
