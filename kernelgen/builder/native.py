@@ -8,8 +8,9 @@ from pathlib import PurePosixPath
 
 from ..core.errors import UsageError
 from ..core.project import Project, read_text
+from ..core.toml_table import TomlTable
 from .archs import DEFAULT_ARCHS, Arch, parse_archs
-from .settings import ELSEWHERE, TomlTable, is_cuda, read_settings
+from .settings import ELSEWHERE, is_cuda, read_settings
 
 _COMPILED = {".cu", ".cpp", ".cc", ".cxx"}
 

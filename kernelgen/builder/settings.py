@@ -1,13 +1,12 @@
 """build.toml as a whole. kernel-builder reads it too, so each key is honoured or refused."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError, suggest
-from ..core.project import Project, read_toml
+from ..core.project import Project, read_table
+from ..core.toml_table import TomlTable
 
 EDITION = 6
 ELSEWHERE = "Build it with kernel-builder. `kernelgen check` and `bench` then take its build/."
@@ -41,47 +40,6 @@ _TABLES = {
 
 
 @dataclass(frozen=True)
-class TomlTable:
-    """A table of build.toml, whose errors name the file, the table and the key."""
-
-    values: Mapping[str, Any]
-    file: Path
-    name: str = ""
-
-    def table(self, key: str) -> "TomlTable":
-        if not isinstance(values := self.values.get(key, {}), dict):
-            raise self.error(key, "Make it a table.")
-        return TomlTable(values, self.file, f"{self.name}.{key}".lstrip("."))
-
-    def text(self, key: str) -> str | None:
-        if not isinstance(value := self.values.get(key), str | None):
-            raise self.error(key, "Make it a quoted string.")
-        return value and value.strip()
-
-    def texts(self, key: str) -> list[str]:
-        texts = self.values.get(key, [])
-        if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
-            raise self.error(key, "Make it a list of quoted strings.")
-        return [text.strip() for text in texts]
-
-    def error(self, key: str, fix: str) -> UsageError:
-        return UsageError(f"{self.file}: {self._place(key)} holds {self.values.get(key)!r}.", fix)
-
-    def allow_only(self, honoured: str, unsupported: str) -> None:
-        for key in (key for key in self.values if key not in honoured.split()):
-            if key in unsupported.split():
-                raise UsageError(
-                    f"{self.file}: kernelgen can't honour {self._place(key)} in this project.",
-                    "Remove it, or build the project with kernel-builder.",
-                )
-            fix = suggest(key, honoured.split())
-            raise UsageError(f"{self.file} has an unknown key, {self._place(key)}.", fix)
-
-    def _place(self, key: str) -> str:
-        return f"`{key}` under [{self.name}]" if self.name else f"`{key}`"
-
-
-@dataclass(frozen=True)
 class BuildSettings:
     """What build.toml says beyond the fields of `Project`."""
 
@@ -98,20 +56,20 @@ class BuildSettings:
 
 
 def read_settings(project: Project) -> BuildSettings:
-    file = project.root / "build.toml"
-    values = read_toml(file).unwrap()
-    tables = TomlTable(values if project.generated else _what_applies(values, file), file)
+    tables = read_table(project.root / "build.toml")
+    if not project.generated:
+        tables = TomlTable(_what_applies(tables), tables.file)
     if project.backend == "cuda" and not (project.generated or tables.values["kernel"]):
         raise UsageError(
             f"{project.name} has no CUDA kernel, and kernelgen compiles nothing else.", ELSEWHERE
         )
-    tables.allow_only(*_TABLES[project.backend])
+    _allow_only(tables, *_TABLES[project.backend])
     for name, (honoured, unsupported) in _KEYS.items():
         table = tables
         for part in name.split("."):
             table = table.table(part)
         for each in map(table.table, table.values) if name == "kernel" else [table]:
-            each.allow_only(honoured if project.generated else f"{honoured} {_BOUNDS}", unsupported)
+            _allow_only(each, honoured + f" {_BOUNDS}" * (not project.generated), unsupported)
 
     general = tables.table("general")
     if general.values.get("edition", EDITION) not in range(1, EDITION + 1):
@@ -145,10 +103,19 @@ def require_versions(project: Project, *, cuda: tuple[int, int], torch: tuple[in
                 raise table.error(key, fix)
 
 
-def _what_applies(values: dict[str, Any], file: Path) -> dict[str, Any]:
+def _allow_only(table: TomlTable, honoured: str, unsupported: str) -> None:
+    for key in table.values:
+        if key in unsupported.split() and key not in honoured.split():
+            raise UsageError(
+                f"{table.file}: kernelgen can't honour {table.place(key)} in this project.",
+                "Remove it, or build the project with kernel-builder.",
+            )
+    table.allow_only(honoured.split())
+
+
+def _what_applies(tables: TomlTable) -> dict[str, Any]:
     """A kernel-builder project's tables, less the parts that don't affect what is built here."""
-    tables = TomlTable(values, file)
-    parent = tables.table("kernel")
+    values, parent = tables.values, tables.table("kernel")
     if "torch" in values:
         kernels = {name: parent.table(name) for name in parent.values}
         for_cuda = {name: table.values for name, table in kernels.items() if is_cuda(table)}

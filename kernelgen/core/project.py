@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -14,6 +14,7 @@ from tomlkit.exceptions import TOMLKitError
 from .errors import KernelgenError, SeveralProjects, UsageError, suggest
 from .files import decoded
 from .generator import FIRST_VERSION, fixes_since
+from .toml_table import TomlTable
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,6 @@ PACKAGE_NAME = re.compile(r"[a-z][-a-z0-9]*[a-z0-9]")
 _CONFLICT_MARK = re.compile(r"^(<{7}|>{7})( |$)", re.M)
 
 StrPath = str | PathLike[str]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,10 @@ def read_toml(path: Path) -> tomlkit.TOMLDocument:
         raise UsageError(f"{path} isn't valid TOML: {error}", "Fix that line.") from None
 
 
+def read_table(path: Path) -> TomlTable:
+    return TomlTable(read_toml(path).unwrap(), path)
+
+
 def is_builders_project(folder: Path) -> bool:
     """Whether `folder` has kernel-builder's layout, and nothing that only kernelgen writes."""
     ours = any((folder / name).exists() for name in (MANIFEST, MODEL_CONFIG))
@@ -171,22 +175,22 @@ def open_project(root: Path) -> Project:
     require_text(str(root), "The project's path")
     if is_builders_project(root):
         return _from_build_toml(root)
-    ours = _Table(read_toml(root / MANIFEST).unwrap(), root / MANIFEST)
+    ours = read_table(root / MANIFEST)
     if (found := ours.get("format", int)) not in range(1, FORMAT + 1):
         raise UsageError(
-            f"{ours.path} has format {found}, and this kernelgen reads formats 1 to {FORMAT}.",
+            f"{ours.file} has format {found}, and this kernelgen reads formats 1 to {FORMAT}.",
             "Upgrade kernelgen." if found > FORMAT else "Restore that line.",
         )
     ours.allow_only(["format", "model", "backend", "generator", "description", "author", "kernel"])
     generator = FIRST_VERSION if found == 1 else ours.get("generator", str)
     if not re.fullmatch(r"\d+\.\d+\.\d+", generator, re.ASCII):
-        raise UsageError(f"{ours.path}: {generator!r} isn't a version.", "Restore that line.")
+        raise UsageError(f"{ours.file}: {generator!r} isn't a version.", "Restore that line.")
     backend = ours.get("backend", str).lower()
     if backend not in BACKENDS:
-        raise UsageError(f"{ours.path}: unknown backend {backend!r}.", suggest(backend, BACKENDS))
+        raise UsageError(f"{ours.file}: unknown backend {backend!r}.", suggest(backend, BACKENDS))
     kernels = []
     for entry in ours.each("kernel", dict):
-        table = _Table(entry, ours.path)
+        table = TomlTable(entry, ours.file)
         table.allow_only(["layer", "recipe", "request"])
         layer, recipe = table.get("layer", str), table.get("recipe", str).lower()
         kernels.append(KernelEntry(layer, recipe, table.optional("request", dict)))
@@ -204,15 +208,14 @@ def open_project(root: Path) -> Project:
 
 
 def _from_build_toml(root: Path) -> Project:
-    tables = _Table(read_toml(root / "build.toml").unwrap(), root / "build.toml")
+    tables = read_table(root / "build.toml")
     general = tables.table("general")
     name = general.get("name", str)
     if not PACKAGE_NAME.fullmatch(name):
         raise UsageError(
-            f"{general.path}: the loader refuses the name {name!r}.",
+            f"{general.file}: the loader refuses the name {name!r}.",
             "Use lower-case letters, digits and hyphens, starting with a letter.",
         )
-    hub = general.table("hub") if "hub" in general.values else _Table({}, general.path)
     return Project(
         root=root,
         model="",
@@ -221,44 +224,11 @@ def _from_build_toml(root: Path) -> Project:
         name=name,
         version=general.get("version", int),
         license=general.get("license", str),
-        devices=tuple(device.strip().lower() for device in general.each("backends", str)),
-        repo_id=hub.get("repo-id", str) if "repo-id" in hub.values else None,
+        devices=tuple(device.lower() for device in general.each("backends", str)),
+        repo_id=general.table("hub").text("repo-id"),
         generated=False,
     )
 
 
 def _folded(name: str) -> str:
     return name.casefold().replace("_", "-")
-
-
-@dataclass(frozen=True)
-class _Table:
-    """A TOML table whose errors name the file and the key."""
-
-    values: dict[str, Any]
-    path: Path
-
-    def get(self, key: str, kind: type[T]) -> T:
-        if key not in self.values:
-            raise UsageError(f"{self.path} has no `{key}`.", "Add it: see docs/projects.md.")
-        return self._typed(key, self.values[key], kind)
-
-    def optional(self, key: str, kind: type[T]) -> T:
-        return self.get(key, kind) if key in self.values else kind()
-
-    def each(self, key: str, kind: type[T]) -> list[T]:
-        return [self._typed(key, item, kind) for item in self.get(key, list)]
-
-    def table(self, key: str) -> "_Table":
-        return _Table(self.get(key, dict), self.path)
-
-    def allow_only(self, known: Collection[str]) -> None:
-        for key in self.values:
-            if key not in known:
-                raise UsageError(f"{self.path} has an unknown key `{key}`.", suggest(key, known))
-
-    def _typed(self, key: str, value: Any, kind: type[T]) -> T:
-        if type(value) is not kind:
-            wanted = {str: "text in quotes", int: "a whole number", list: "a list", dict: "a table"}
-            raise UsageError(f"{self.path}: `{key}` holds {value!r}.", f"Make it {wanted[kind]}.")
-        return value.strip() if isinstance(value, str) else value  # type: ignore[return-value]

@@ -52,7 +52,7 @@ def test_the_backends_are_kernel_builders(tmp_path):
         (triton_project, "general.hub", 'repo = "a/b"', "Did you mean repo-id"),
         (triton_project, "torch-noarch", 'rocm_archs = ["gfx942"]', "honour `rocm_archs`"),
         (triton_project, "kernel.mine", 'src = ["a.cu"]', "honour `kernel`"),
-        (triton_project, "tool.ruff", "fix = true", "unknown key, `tool`"),
+        (triton_project, "tool.ruff", "fix = true", "unknown key `tool`"),
         (cuda_project, "torch", 'maxver = "2.12"', r"honour `maxver` under \[torch\]"),
         (cuda_project, "kernel.small", 'cuda-minver = "13.0"', r"under \[kernel.small\]"),
         (cuda_project, "kernel.cpu", 'language = "cpp-cpu"', r"`language` under \[kernel.cpu\]"),
