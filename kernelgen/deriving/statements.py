@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..compat.torch import version_of
+from ..model.nested import tensors_in
 from ..model.quiet import quietly
 from ..plan import stock_code as code
 from ..plan.probing import seeded
@@ -135,16 +136,11 @@ def _may_overwrite(statement: ast.stmt, before: Moment) -> bool:
     )
 
 
-def _tensors(variables: Mapping[str, Any]) -> list[torch.Tensor]:
-    values = (v if isinstance(v, tuple | list) else [v] for v in variables.values())
-    return [item for items in values for item in items if isinstance(item, torch.Tensor)]
-
-
 def makes_a_tensor(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
     """Whether a step did any work on tensors. A view, or a lookup, does none."""
 
     def storages(variables: Mapping[str, Any]) -> set[int]:
-        return {tensor.untyped_storage().data_ptr() for tensor in _tensors(variables)}
+        return {tensor.untyped_storage().data_ptr() for tensor in tensors_in([*variables.values()])}
 
     return not storages(after) <= storages(before)
 
@@ -167,7 +163,7 @@ def watch_steps(
         if seen:
             seen[-1].overwrites = any(version_of(tensor) != old for tensor, old in versions)
         seen.append(Moment(found))
-        versions[:] = [(tensor, version_of(tensor)) for tensor in _tensors(found)]
+        versions[:] = [(tensor, version_of(tensor)) for tensor in tensors_in(found)]
 
     lines = "".join(f"_note(locals())\n{ast.unparse(step)}\n" for step in steps)
     function = ast.parse(f"def watched({', '.join(variables)}): pass")

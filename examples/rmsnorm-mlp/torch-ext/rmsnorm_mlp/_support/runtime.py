@@ -156,7 +156,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
     """Whether reading `layer.weight` is the same as calling `layer`. Not so for an adapter."""
     return (
         type(layer) is nn.Linear
-        and "forward" not in layer.__dict__
+        and not is_wrapped(layer)
         and not has_hooks(layer)
         and type(layer._parameters.get("weight")) is nn.Parameter  # faster than `layer.weight`
     )
