@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, StaticCache
 
 from ..compat.torch import decrement_all
 from ..model import main_output
+from ..model.nested import tensors_in
 from .contenders import Contenders, has_examples, longest_sequence, model_inputs
 from .gpu import Call, Gpu
 from .race import OUT_OF_MEMORY, Entrant, Rules, race
@@ -120,10 +121,9 @@ def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     step: Any = next_token_call(model, cache, SIZES.cached)
     if compiled:
         step = partial(torch.compile(step.func, dynamic=False), *step.args)
-    attending = [layer for layer in cache.layers if hasattr(layer, "cumulative_length")]
-    positions = [layer.cumulative_length for layer in attending]
-    windows = [layer for layer in attending if layer.is_sliding]
-    states = [(state, state.clone()) for state in _recurrent_states(cache)]
+    positions = _held(cache, "cumulative_length", "cumulative_length_linear")
+    windows = [layer for layer in cache.layers if hasattr(layer, "cumulative_length_int")]
+    states = [(state, state.clone()) for state in _held(cache, "conv_states", "recurrent_states")]
 
     def step_and_rewind() -> Tensor:
         logits = step()
@@ -137,10 +137,9 @@ def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     return step_and_rewind
 
 
-def _recurrent_states(cache: StaticCache) -> list[Tensor]:
-    """What the layers of a hybrid model that don't attend overwrite with each token."""
-    kinds = ("conv_states", "recurrent_states")
-    return floats_in([getattr(layer, kind, None) for layer in cache.layers for kind in kinds])
+def _held(cache: StaticCache, *names: str) -> list[Tensor]:
+    """The tensors of these names. A hybrid model's layers each have only some."""
+    return tensors_in([getattr(layer, name, None) for layer in cache.layers for name in names])
 
 
 def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
