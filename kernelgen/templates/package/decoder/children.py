@@ -101,7 +101,7 @@ def _fitted(child: Any, how: Any, assumes: dict[str, Any]) -> Any:
 
 def how_to_compute(child: Any) -> Any:
     """The child's `Norm`, `Mlp` or `Copy`, or None if it has to be called."""
-    if child is None or "_description" not in child.__dict__:
+    if not isinstance(child, nn.Module) or "_description" not in child.__dict__:
         return None
     kind, how, skipped = child._description
     if kind is not type(child) or not is_untouched(child):
