@@ -4,6 +4,7 @@ import accuracy
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config as inductor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kernelgen.templates.package.decoder import (
@@ -17,6 +18,7 @@ from kernelgen.templates.package.decoder import (
     run,
 )
 from kernelgen.templates.package.mlp import tuning
+from kernelgen.templates.package.rms_norm import rms_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NORM, GEMMA_NORM = (1e-6, 0.0, True), (1e-6, 1.0, False)
@@ -95,6 +97,23 @@ def test_layer_norms_and_a_childs_own_dropout_keep_their_order(own, rows, grad, 
     if grad:
         leaves, dy = [x, *layer.parameters()], torch.randn_like(x)
         assert_close(*(torch.autograd.grad(y, leaves, dy) for y in (got, expected)))
+
+
+@pytest.mark.thorough
+@inductor.patch(implicit_fallbacks=False, force_disable_caches=True)
+@torch.no_grad()
+def test_inductor_knows_an_op_that_first_appears_after_many_residual_sums():
+    """In torch 2.11, an implicit fallback there takes time that doubles with each sum."""
+    torch.manual_seed(0)
+    linear, weight, x = nn.Linear(8, 8, device=DEVICE), random(8), random(2, 8)
+
+    def deep(x):
+        for _ in range(40):
+            x = run(linear, Around(residual=x), x)
+        return rms_norm(x, weight, 1e-6)
+
+    torch.compiler.reset()
+    assert_close(torch.compile(deep, fullgraph=True)(x), deep(x))
 
 
 @pytest.mark.parametrize("rows", [1, 5])
