@@ -75,6 +75,7 @@ def test_each_half_keeps_its_own_eager_attention(tmp_path):
 @pytest.mark.parametrize("model", FUSED)
 def test_optimize_passes_every_check(model, tmp_path):
     result = kernelgen.optimize(write_config(model, tmp_path), out=tmp_path / "kernels")
+    assert not result.report.with_status("failed")
     assert result.ok
     assert {kernel.recipe for kernel in open_project(result.root).kernels} - {
         "rmsnorm",
