@@ -16,6 +16,7 @@ Runner = Callable[[nn.Module], Tensors]
 Mistake = tuple[str, Callable[[nn.Module], object]]
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
+_NEAR_MISS = 1.1
 
 
 def diagnose(mismatch: Mismatch, stock: nn.Module, run: Runner) -> str:
@@ -39,6 +40,8 @@ def _by_pattern(mismatch: Mismatch) -> str:
     factor = float((got * exact).sum() / exact.square().sum())
     if got.numel() > 8 and abs(factor - 1) > 1e-3 and distance(got, exact * factor) <= 2 * bound:
         return f"every value is {factor:.4g} times too large: look at a divisor, a count or a sign."
+    if _error(mismatch) < _NEAR_MISS * bound:
+        return "unlucky rounding, this near the bound. A fault fails with another --seed too."
     return ""
 
 
