@@ -8,6 +8,8 @@ It needs a GPU. Each result is verified in bfloat16 before it is timed.
 import copy
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +102,11 @@ def races(case: str, device: str = "cuda") -> Iterator[tuple[str, list[Entrant],
                 modules["no kernel"] = NoKernel(stock)
             modules = {k: module.to(device, torch.bfloat16) for k, module in modules.items()}
             label = f"{case} {'x'.join(map(str, shape))} {'backward' if backward else 'forward'}"
-            yield label, *_race_of(modules, len(example), shape, backward, device)
+            entrants, rules = _race_of(modules, len(example), shape, backward, device)
+            yield label, entrants, rules
+            if "no kernel" in modules:  # without the hand-over to autograd's thread for the GPU
+                here = partial(torch.autograd.set_multithreading_enabled, False)
+                yield f"{label}, one thread", [replace(e, context=here) for e in entrants], rules
 
 
 def _race_of(
