@@ -196,7 +196,7 @@ def _declare_to_inductor(op: str) -> None:
     """
     from torch._inductor import lowering  # slow to import
 
-    getattr(lowering, "FALLBACK_ALLOW_LIST", set()).add(op)
+    getattr(lowering, "FALLBACK_ALLOW_LIST", set[str]()).add(op)
 
 
 def contiguous(tensor: Optional[Tensor]) -> Optional[Tensor]:

@@ -172,8 +172,13 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[
         if not backend.AVAILABLE:  # it is never called, and an old Torch couldn't register it
             return function
         name = add_op_namespace_prefix(function.__name__.lstrip("_"))
-        op = torch.library.custom_op(name, function, mutates_args=())
-        op.register_fake(fake)
+        tags = [torch.Tag.needs_exact_strides]
+        op = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
+
+        @op.register_fake
+        def trace(*args: Any) -> Any:
+            _declare_to_inductor(name)
+            return fake(*args)
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
@@ -182,6 +187,16 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[
         return call
 
     return decorate
+
+
+def _declare_to_inductor(op: str) -> None:
+    """Torch 2.11 formats the whole history of an undeclared op's inputs, for a log message.
+
+    That doubles with each residual sum before it, so a deep model would never finish compiling.
+    """
+    from torch._inductor import lowering  # slow to import
+
+    getattr(lowering, "FALLBACK_ALLOW_LIST", set[str]()).add(op)
 
 
 def contiguous(tensor: Optional[Tensor]) -> Optional[Tensor]:
