@@ -1,7 +1,8 @@
 """Replaces the rotary function that a model registers for kernels. It needs no Layout."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from ...compat.kernels import kernel_functions
 from ...core.card import Use
 from ...core.errors import Refused
+from ...model import Twin, watch
 from ...plan import limits
 from ...plan.facts import Facts
 from ...plan.launches import in_bfloat16, launches
@@ -29,6 +31,8 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         reason = "it registers no rotary function for kernels to replace"
     elif not all(map(facts.calls_of, users)):
         reason = "the twin never calls some of the modules that use it"
+    elif not _is_called(facts.twin):
+        reason = "it registers a rotary function, but never calls it"
     elif len(styles) > 1 or None in styles:
         reason = "its rotary function isn't the one that the recipe computes"
     if reason:
@@ -45,6 +49,19 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         context={"style": styles.pop()},
         limits=limits.stateless(layer),
     )
+
+
+def _functions(modules: Iterable[Any]) -> list[Any]:
+    return [function for module in modules if (function := kernel_functions(module).get(KEY))]
+
+
+def _is_called(twin: Twin) -> bool:
+    calls: list[Any] = []
+    with ExitStack() as hooks:
+        for function in _functions(twin.model.modules()):
+            hooks.enter_context(function.register_forward_pre_hook(lambda f, _: calls.append(f)))
+        watch(twin)
+    return bool(calls)
 
 
 def _style(function: Any) -> Style | None:
@@ -65,7 +82,7 @@ def _style(function: Any) -> Style | None:
 
 
 def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
-    functions = [f for module in facts.modules.values() if (f := kernel_functions(module).get(KEY))]
+    functions = _functions(facts.modules.values())
     width = 4 if spec.context["style"].angles == "pairs" else 8
     heads, angles = in_bfloat16((torch.ones(1, 2, 1, 8), torch.ones(1, 1, width)))
     return len(functions) * (launches(functions[0], heads, heads, angles, angles) - 1)
