@@ -51,6 +51,11 @@ def decrement_all(tensors: list[torch.Tensor]) -> None:
     torch._foreach_sub_(tensors, 1)
 
 
+def mark_dynamic(tensor: torch.Tensor, axes: list[int]) -> None:
+    """Have `torch.compile` treat these sizes as unknown, unless the code fixes them."""
+    import_module("torch._dynamo").maybe_mark_dynamic(tensor, axes)
+
+
 def import_compiler() -> None:
     """Do the slow imports that the first `torch.compile` with a backward pass would."""
     import_module("torch._dynamo.backends.debugging")
