@@ -81,3 +81,13 @@ def test_optimize_passes_every_check(model, tmp_path):
         "rmsnorm",
         "layernorm",
     }
+
+
+@pytest.mark.thorough
+def test_a_norm_without_a_weight_can_be_called_outside_its_fused_layer(tmp_path):
+    """Gemma 4's norm of the values has no `weight` at all, and a hook makes the layer call it."""
+    empty = start_draft(find_destination(tmp_path, "gemma", ProjectOptions("gemma4_text")))
+    root = choose_kernels(empty, train=False, timed=False)[0].write().root
+    assert "rmsnorm" in {kernel.recipe for kernel in open_project(root).kernels}
+    (result,) = check_here(open_package(root), empty.facts.source, only=["kernel-ran"])
+    assert result.status == "passed"

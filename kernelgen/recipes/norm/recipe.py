@@ -28,12 +28,16 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         facts, request.replaces, lambda cls: _match(facts, cls, kind), kind, recipe.hint
     )
     layer = request.name or f"Custom{kind}"
+    names = [name for name in (norm.weight, norm.bias) if name]
+    instances = [facts.modules[path] for path in facts.paths_by_class[cls]]
+    optional = [name for name in names if not all(hasattr(each, name) for each in instances)]
     context = {
+        "optional": optional,
         "stock": cls.__name__,
         "stock_import": None,
         "norm": norm,
         "input": first_parameter(cls),
-        "widths": sorted({w for p in facts.paths_by_class[cls] if (w := _width(facts.modules[p]))}),
+        "widths": sorted({width for each in instances if (width := _width(each))}),
     }
     summary = f"replaces `{cls.__name__}`, in one launch."
     spec = KernelSpec(recipe, Use("", layer), recipe.name, summary, context)
@@ -67,8 +71,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             )
         yield replace(with_layout, context={**context, **layout, "weight": norm.weight})
 
-    names = [name for name in (norm.weight, norm.bias) if name]
-    if not all(hasattr(facts.modules[p], n) for p in facts.paths_by_class[cls] for n in names):
+    if optional:
         raise Refused(
             f"Only some of {facts.model_type}'s {cls.__name__} modules have parameters, and "
             "their arguments don't say which.",
