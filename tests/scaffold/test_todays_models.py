@@ -91,3 +91,10 @@ def test_a_norm_without_a_weight_can_be_called_outside_its_fused_layer(tmp_path)
     assert "rmsnorm" in {kernel.recipe for kernel in open_project(root).kernels}
     (result,) = check_here(open_package(root), empty.facts.source, only=["kernel-ran"])
     assert result.status == "passed"
+
+
+@pytest.mark.thorough
+def test_a_stock_model_that_cannot_train_on_text_alone_is_not_the_kernels_fault(tmp_path):
+    root = kernelgen.new("rmsnorm", model="molmo2", out=tmp_path).root
+    results = check_here(open_package(root), resolve_model("molmo2"), only=["kernel-ran", "train"])
+    assert [result.status for result in results] == ["passed", "skipped"]

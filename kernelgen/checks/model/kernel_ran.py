@@ -1,5 +1,6 @@
 """The model calls each layer, and each layer that has device code launches it."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +15,7 @@ from ...compare.whole_model import without_cache
 from ...core.card import Use
 from ..harness.launched import launched_by
 from ..harness.subject import Subject
-from ..harness.verdict import Failed, Skipped, fail_on, some
+from ..harness.verdict import Failed, Skipped, StockFailed, by_stock, fail_on, some
 
 
 def run(subject: Subject) -> str:
@@ -36,8 +37,19 @@ def run(subject: Subject) -> str:
     # With no Layout, stock Transformers runs no kernel in train(): `caveats` covers that.
     layers = {use: subject.layers[use] for use in with_code if layout_of(subject.layers[use])}
     trainable = [use for use, cls in layers.items() if getattr(cls, "has_backward", True)]
-    launched |= _require_launches(subject, model.train(), trainable)
+    if _stock_trains(subject):
+        launched |= _require_launches(subject, model.train(), trainable)
     return f"Launched {some(sorted(launched))}."
+
+
+def _stock_trains(subject: Subject) -> bool:
+    """Some models want more inputs in `train()`. The `train` check reports that as not proven."""
+    try:
+        with by_stock():
+            _forward(subject, copy.deepcopy(subject.models.stock).train(), (1, 2), torch.float32)
+    except StockFailed:
+        return False
+    return True
 
 
 def _uncalled(subject: Subject, model: Any) -> list[Use]:
