@@ -37,7 +37,7 @@ def run(subject: Subject) -> str:
     # With no Layout, stock Transformers runs no kernel in train(): `caveats` covers that.
     layers = {use: subject.layers[use] for use in with_code if layout_of(subject.layers[use])}
     trainable = [use for use, cls in layers.items() if getattr(cls, "has_backward", True)]
-    if _stock_trains(subject):
+    if trainable and _stock_trains(subject):
         launched |= _require_launches(subject, model.train(), trainable)
     return f"Launched {some(sorted(launched))}."
 
