@@ -4,16 +4,21 @@
     python scripts/bench_basket.py report FOLDER [--chart FILE]
 
 `run` needs a GPU, and saves a file for each config. `report` prints them as one Markdown table.
+With `--merge-weights`, `run` also prints the gains over it in pairs of calls, one straight after
+the other, which cancels a noisy host's drift.
 """
 
 import argparse
 import json
 import logging
+import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
+import torch
 from matplotlib.figure import Figure as Canvas
 
 import kernelgen
@@ -36,6 +41,7 @@ from kernelgen.workflows.optimize import LOSS, choose_kernels
 
 BASKET = {path.stem: path for path in sorted(Path(__file__).with_name("basket").glob("*.json"))}
 BATCH = 2  # so that the 8B config trains on an 80 GB card
+FEWEST_PAIRS, PAIRS_SECONDS = 8, 6
 MERGED, TRAIN = "--merge-weights", "--train"
 COLUMNS = {"stock": "Stock", "Liger": "Liger", MERGED: f"`{MERGED}`"}
 COLUMNS |= {"kernel": "`optimize`", TRAIN: "With `--train`"}
@@ -98,6 +104,27 @@ def run(folder: Path, name: str, only: Sequence[str], flags: Sequence[str], gpu:
             print(name, one_line_summary(case), flush=True)
             results = replace(results, cases=(*results.cases, case))
             (folder / f"{name}.json").write_text(json.dumps(asdict(results)))
+        for line in pairs(models, only, gpu) if MERGED in flags else ():
+            print(name, line, flush=True)
+
+
+def pairs(models: Contenders, only: Sequence[str], gpu: Gpu) -> Iterator[str]:
+    """For each workload that the host may limit: the gain over merged weights, with quartiles."""
+    sizes = {"batch": BATCH, "tokens": workloads.SIZES.sequence}
+    makers = {
+        "generate": partial(workloads.generate_call, tokens=workloads.SIZES.generated),
+        "prefill": partial(workloads.prefill_call, **sizes),
+        "train": partial(workloads.training_step, **sizes),
+    }
+    for workload, make in makers.items():
+        if workload in only and workloads.applies(workload, models.stock):
+            with gpu.timing(), torch.set_grad_enabled(workload == "train"):
+                calls = [make(model.eval()) for model in (models.kernel, models.variants[MERGED])]
+                gpu.wall_time(calls)
+                count = max(FEWEST_PAIRS, int(PAIRS_SECONDS / gpu.wall_time(calls)))
+                times = [[gpu.wall_time([call]) for call in calls] for _ in range(count)]
+            low, gain, high = statistics.quantiles(merged / ours for ours, merged in times)
+            yield f"{TITLES[workload]}: {gain:.2f}x ({low:.2f} to {high:.2f}), {count} pairs"
 
 
 def rows_of(results: Results) -> Iterator[tuple[str, str, dict[str, float]]]:

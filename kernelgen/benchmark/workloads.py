@@ -61,6 +61,24 @@ def prefill_call(model: PreTrainedModel, batch: int, tokens: int) -> Call:
     return lambda: main_output(model(**inputs))
 
 
+def generate_call(
+    model: PreTrainedModel, tokens: int, cache: str = "dynamic", **options: Any
+) -> Callable[..., Any]:
+    # This end token is in no vocabulary, so every model generates the same number of tokens.
+    config = GenerationConfig(
+        max_new_tokens=tokens,
+        do_sample=False,
+        use_cache=True,
+        cache_implementation=cache,
+        eos_token_id=[2**31 - 1],
+        pad_token_id=0,
+        **options,
+    )
+    ids = model_inputs(model, 1, SIZES.prompt)["input_ids"]
+    mask = torch.ones_like(ids)
+    return partial(model.generate, input_ids=ids, attention_mask=mask, generation_config=config)
+
+
 def next_token_call(model: PreTrainedModel, cache: Any, cached: int) -> Call:
     """Fill `cache` with so many tokens. Each call then decodes one more."""
     ids = model_inputs(model, 1, cached + 1)["input_ids"]
@@ -79,20 +97,7 @@ def _time_generate(workload: str, gpu: Gpu, models: Contenders) -> Case:
         torch.compiler.reset()
         tokens, cache = SIZES.generated_static, "static"
 
-    def call(model: PreTrainedModel, **options: Any) -> Callable[..., Any]:
-        # This end token is in no vocabulary, so every model generates the same number of tokens.
-        config = GenerationConfig(
-            max_new_tokens=tokens,
-            do_sample=False,
-            use_cache=True,
-            cache_implementation=cache,
-            eos_token_id=[2**31 - 1],
-            pad_token_id=0,
-            **options,
-        )
-        ids = model_inputs(model, 1, SIZES.prompt)["input_ids"]
-        mask = torch.ones_like(ids)
-        return partial(model.generate, input_ids=ids, attention_mask=mask, generation_config=config)
+    call = partial(generate_call, tokens=tokens, cache=cache)
 
     def probe(model: PreTrainedModel) -> Tensor:
         # Random weights leave near ties, so right models would choose different tokens.
@@ -147,7 +152,7 @@ def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
     batch, tokens = SIZES.batch, longest_sequence(models.stock, SIZES.sequence)
     training = workload == "train"
     while True:
-        call = partial(_training_step if training else prefill_call, batch=batch, tokens=tokens)
+        call = partial(training_step if training else prefill_call, batch=batch, tokens=tokens)
         entrants = _entrants(models, call, partial(_seeded, call) if training else None)
         figures = _race(gpu, entrants, graphs=False, grad=training)
         if has_examples(models.stock):
@@ -161,7 +166,7 @@ def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
         gpu.release()
 
 
-def _training_step(model: PreTrainedModel, batch: int, tokens: int) -> Call:
+def training_step(model: PreTrainedModel, batch: int, tokens: int) -> Call:
     """Returns the loss, and gradients of embeddings, which have been through every layer."""
     ids = model_inputs(model.train(), batch, tokens)["input_ids"]
     embedding = model.get_input_embeddings().weight

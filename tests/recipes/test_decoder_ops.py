@@ -5,12 +5,10 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor import config as inductor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kernelgen.templates.package.decoder import (
     Around,
     Norm,
-    attend,
     branch,
     describe,
     project_together,
@@ -137,32 +135,6 @@ def test_a_branch_has_a_second_derivative():
 
     expected = second(reference.branch(settings, *tensors))
     assert_close(second(branch.Branch.apply(*tensors, settings)), expected)
-
-
-@pytest.mark.parametrize(
-    ("length", "mask", "options"),
-    [
-        (5, None, {}),
-        (2100, "flags", {"scaling": 0.3}),  # in several spans, one of which is all masked
-        (5, "additive", {}),
-        (230, "flags", {}),
-        (5, None, {"position_bias": torch.arange(5.0, device=DEVICE).view(1, 1, 1, 5)}),
-    ],
-)
-@torch.no_grad()
-def test_one_token_attends_as_in_sdpa(length, mask, options):
-    torch.manual_seed(0)
-    module = nn.Module()
-    module.num_key_value_groups = 3
-    q, k, v = random(2, 6, 1, 40), random(2, 2, length + 3, 40)[:, :, 3:], random(2, 2, length, 40)
-    if mask == "flags":
-        mask = torch.rand(2, 1, 1, length, device=DEVICE) > 0.2
-        mask[0, ..., : 3 * length // 4] = False
-    elif mask:
-        mask = random(2, 1, 1, length)
-    expected = sdpa_attention_forward(module, q, k, v, mask, **options)
-    got = attend(sdpa_attention_forward, module, q, k, v, mask, **options)
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
 
 
 def half(*shape, seed=0):

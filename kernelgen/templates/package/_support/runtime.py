@@ -107,6 +107,12 @@ def needs_grad(*tensors: Optional[Tensor]) -> bool:
     return False
 
 
+def autocasts(x: Tensor) -> bool:
+    """Whether autocast would give a matmul of `x` another dtype."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
+
+
 def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:
     """Whether calling `module` would run a hook. `but_forward` leaves out its own forward hooks."""
     return bool(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support.assumptions import value_at
-from .._support.runtime import needs_grad, use_kernel
+from .._support.runtime import autocasts, needs_grad, use_kernel
 from ..layer_norm import layer_norm
 from ..mlp import activate
 from ..rms_norm import rms_norm
@@ -191,11 +191,9 @@ def _fused(
     mlp: Optional[Mlp] = None,
 ) -> Optional[Tensor]:
     """`reference.branch`, or None if the linear layers have to be called."""
-    if not use_kernel(x) or not x.numel():
+    if not use_kernel(x) or not x.numel() or autocasts(x):
         return None
-    dtype, shape, device = x.dtype, x.shape, "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
-        return None
+    dtype, shape = x.dtype, x.shape
     layers = weights_of(first, dtype, shape[-1])
     if layers is None:
         return None

@@ -1,19 +1,26 @@
-"""Attention for one new token, in place of Transformers' `sdpa`, or of eager with sinks."""
+"""Attention in place of Transformers' `sdpa`, and for one new token of eager with sinks."""
 
 from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .._support import backend
-from .._support.runtime import needs_grad, opaque, use_kernel
+from .._support.autograd import backward_or_reference
+from .._support.runtime import autocasts, needs_grad, opaque, use_kernel
+from . import reference
 
 if backend.AVAILABLE:
+    from .._support.launch import is_hopper
+    from ..mlp.tuning import SHORT_MATMUL
     from . import attention_kernel as kernel
+    from . import mask_kernel, sequence_kernel
 
 _SDPA = "transformers.integrations.sdpa_attention"
-# The arguments that don't change what `sdpa` computes for one token. The mask holds the window.
-_HARMLESS = ("scaling", "sliding_window", "position_ids", "use_cache", "is_causal")
+# The arguments that are heeded here, or that `sdpa` ignores. The mask holds the window.
+_HARMLESS = {"scaling", "is_causal", "sliding_window", "position_ids", "use_cache", "return_dict"}
+_HARMLESS |= {"num_items_in_batch", "shift_labels", "output_hidden_states", "output_router_logits"}
 _WIDEST_HEAD, _LARGEST_GROUP = 256, 64
 
 
@@ -29,15 +36,28 @@ def attend(
     **kwargs: Any,
 ) -> Any:
     """What the model's attention `function` gives for these arguments."""
-    if (
-        q.shape[2] == 1
-        and getattr(function, "__module__", None) == _SDPA
-        and not args
-        and _are_harmless(kwargs)
-        and _fits(q, k, v, attention_mask, torch.bool)
-    ):
-        return _attend_one(q, k, v, attention_mask, None, _scaling(q, kwargs)), None
-    return function(module, q, k, v, attention_mask, *args, **kwargs)
+    mask = attention_mask
+    if getattr(function, "__module__", None) == _SDPA and not args and _are_harmless(kwargs):
+        if q.shape[2] == 1:
+            if _fits(q, k, v, mask, torch.bool) and not needs_grad(q, k, v):
+                return _attend_one(q, k, v, mask, None, _scaling(q, kwargs)), None
+        elif _is_default_sdpa(q) and _fits(q, k, v, mask, torch.bool) and _gains(q, k, mask):
+            causal = kwargs.get("is_causal")
+            causal = getattr(module, "is_causal", True) if causal is None else causal
+            return attend_many(q, k, v, mask, _scaling(q, kwargs), bool(causal)), None
+    return function(module, q, k, v, mask, *args, **kwargs)
+
+
+def attend_many(
+    q: Tensor, k: Tensor, v: Tensor, mask: Optional[Tensor], scaling: float, causal: bool
+) -> Tensor:
+    """`reference.attend` with a boolean mask. `causal` counts only if there is none."""
+    training, bits = needs_grad(q, k, v), (None, None)
+    if mask is not None:
+        bits, causal = mask_kernel.pack(mask, by_key=training), False
+    if training:
+        return _Attention.apply(q, k, v, *bits, scaling, causal)
+    return sequence_kernel.forward(q, k, v, bits[0], scaling, causal)[0]
 
 
 def attend_with_sinks(
@@ -61,7 +81,7 @@ def attend_with_sinks(
         and _are_harmless(kwargs)
         and s_aux is not None
         and s_aux.shape == q.shape[1:2]
-        and not needs_grad(s_aux, attention_mask)
+        and not needs_grad(q, k, v, s_aux, attention_mask)
         and use_kernel(s_aux)
         and _fits(q, k, v, attention_mask, q.dtype)
     ):
@@ -83,28 +103,47 @@ def _are_harmless(kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def _is_default_sdpa(q: Tensor) -> bool:
+    """Whether this is eager, and nobody has replaced PyTorch's function or chosen its back end.
+
+    Context parallelism replaces it, to reach the keys of the other ranks.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+        and not torch.overrides.has_torch_function_unary(q)
+        and torch.backends.cuda.flash_sdp_enabled()
+        and torch.backends.cuda.math_sdp_enabled()
+    )
+
+
+def _gains(q: Tensor, k: Tensor, mask: Optional[Tensor]) -> bool:
+    """With no mask, cuDNN is the faster on the device. It loses where the host is the limit."""
+    is_tuned = q.element_size() == 2 and (backend.INTERPRETED or is_hopper(q.get_device()))
+    return is_tuned and (mask is not None or 2 * q.numel() * k.shape[2] <= SHORT_MATMUL)
+
+
 def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Any, mask_dtype: torch.dtype) -> bool:
-    batch, heads, _, size = q.shape
+    batch, heads, tokens, size = q.shape
     _, key_heads, length, _ = shape = k.shape
     return (
         shape == v.shape == (batch, key_heads, length, size)
-        and batch * length > 0
+        and batch * tokens * length > 0
         and size <= _WIDEST_HEAD
         and heads % key_heads == 0
         and heads // key_heads <= _LARGEST_GROUP
         and q.dtype == k.dtype == v.dtype
-        and (mask is None or _is_one_row(mask, mask_dtype, batch, length))
-        and not needs_grad(q, k, v)
-        and not torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu")
+        and (mask is None or _is_for_all_heads(mask, mask_dtype, batch, tokens, length))
+        and not autocasts(q)
         and use_kernel(q, k, v)
     )
 
 
-def _is_one_row(mask: Any, dtype: torch.dtype, batch: int, length: int) -> bool:
+def _is_for_all_heads(mask: Any, dtype: torch.dtype, batch: int, tokens: int, length: int) -> bool:
     return (
         type(mask) is Tensor
         and mask.dtype == dtype
-        and mask.shape[1:] == (1, 1, length)
+        and mask.shape[1:] == (1, tokens, length)
         and (mask.shape[0] == 1 or mask.shape[0] == batch)
     )
 
@@ -118,3 +157,25 @@ def _attend_one(
     q: Tensor, k: Tensor, v: Tensor, mask: Optional[Tensor], sinks: Optional[Tensor], scaling: float
 ) -> Tensor:
     return kernel.forward(q, k, v, mask, scaling, sinks)
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, by_query: Optional[Tensor], *rest: Any) -> Tensor:
+    *_, scaling, causal = rest
+    mask = None if by_query is None else mask_kernel.unpack(by_query, k.shape[2])
+    return reference.attend(q, k, v, mask, scaling, causal=causal)
+
+
+class _Attention(torch.autograd.Function):
+    """Takes q, k, v, the two results of `mask_kernel.pack`, `scaling` and `causal`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        ctx.settings = inputs[5:]
+        y, logsum = sequence_kernel.forward(*inputs[:4], *inputs[5:], for_backward=True)
+        ctx.save_for_backward(*inputs[:5], y.detach(), logsum)  # the reference takes no output
+        return y
+
+    @staticmethod
+    @backward_or_reference(_reference)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
+        return *sequence_kernel.backward(dy, *ctx.saved_tensors, *ctx.settings), *[None] * 4

@@ -62,6 +62,7 @@ def attend(
     mask: Optional[Tensor],
     scaling: float,
     sinks: Optional[Tensor] = None,
+    causal: bool = False,
 ) -> Tensor:
     """Takes (batch, heads, tokens, size), and gives (batch, tokens, heads, size).
 
@@ -69,7 +70,8 @@ def attend(
     """
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     if sinks is None:
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scaling).transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scaling)
+        return y.transpose(1, 2)
     scores = q @ k.mT * scaling + (0 if mask is None else mask)
     logits = torch.cat([scores, sinks.to(scores)[:, None, None].expand_as(scores[..., :1])], -1)
     return (logits.softmax(-1)[..., :-1] @ v).transpose(1, 2)

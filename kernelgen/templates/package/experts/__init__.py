@@ -9,7 +9,7 @@ from torch import Tensor
 from .._support import backend
 from .._support.autograd import backward_or_reference
 from .._support.moe import has_chosen_kernel, is_offloaded
-from .._support.runtime import contiguous, fall_back, needs_grad, opaque, use_kernel
+from .._support.runtime import autocasts, contiguous, fall_back, needs_grad, opaque, use_kernel
 from . import reference
 from .gates import Gate, find_gate
 
@@ -43,7 +43,7 @@ def direct_weights(experts: Any, x: Tensor) -> Optional[Weights]:
         reason = "the experts are offloaded, or under an adapter"
     elif not use_kernel(x, *(weights := weights_of(experts))):
         return None
-    elif not _in_one_dtype(x, weights) or _is_recast(x):
+    elif not _in_one_dtype(x, weights) or autocasts(x):
         reason = "the experts' weights and input aren't in the dtype that they compute in"
     else:
         return weights
@@ -80,11 +80,6 @@ def mix(
 
 def _in_one_dtype(x: Tensor, weights: Weights) -> bool:
     return all(weight is None or weight.dtype == x.dtype for weight in weights)
-
-
-def _is_recast(x: Tensor) -> bool:
-    device = "cuda" if x.is_cuda else "cpu"
-    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
 
 
 def _require_shapes(x: Tensor, index: Tensor, shares: Tensor, weights: Weights, gate: Gate) -> None:
