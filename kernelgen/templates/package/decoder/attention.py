@@ -12,8 +12,6 @@ from .._support.runtime import autocasts, needs_grad, opaque, use_kernel
 from . import reference
 
 if backend.AVAILABLE:
-    from .._support.launch import is_hopper
-    from ..mlp.tuning import SHORT_MATMUL
     from . import attention_kernel as kernel
     from . import mask_kernel, sequence_kernel
 
@@ -38,10 +36,15 @@ def attend(
     """What the model's attention `function` gives for these arguments."""
     mask = attention_mask
     if getattr(function, "__module__", None) == _SDPA and not args and _are_harmless(kwargs):
+        training = needs_grad(q, k, v)
         if q.shape[2] == 1:
-            if _fits(q, k, v, mask, torch.bool) and not needs_grad(q, k, v):
+            if not training and _fits(q, k, v, mask, torch.bool):
                 return _attend_one(q, k, v, mask, None, _scaling(q, kwargs)), None
-        elif _is_default_sdpa(q) and _fits(q, k, v, mask, torch.bool) and _gains(q, k, mask):
+        elif (
+            _is_default_sdpa(q)
+            and _fits(q, k, v, mask, torch.bool)
+            and sequence_kernel.beats_sdpa(q, k, mask is not None, training)
+        ):
             causal = kwargs.get("is_causal")
             causal = getattr(module, "is_causal", True) if causal is None else causal
             return attend_many(q, k, v, mask, _scaling(q, kwargs), bool(causal)), None
@@ -115,12 +118,6 @@ def _is_default_sdpa(q: Tensor) -> bool:
         and torch.backends.cuda.flash_sdp_enabled()
         and torch.backends.cuda.math_sdp_enabled()
     )
-
-
-def _gains(q: Tensor, k: Tensor, mask: Optional[Tensor]) -> bool:
-    """With no mask, cuDNN is the faster on the device. It loses where the host is the limit."""
-    is_tuned = q.element_size() == 2 and (backend.INTERPRETED or is_hopper(q.get_device()))
-    return is_tuned and (mask is not None or 2 * q.numel() * k.shape[2] <= SHORT_MATMUL)
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Any, mask_dtype: torch.dtype) -> bool:
