@@ -7,6 +7,7 @@ call skipped Triton's dispatch, and whether the driver got what Triton itself wo
 import json
 import os
 import warnings
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -17,7 +18,7 @@ import triton.language as tl
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from kernelgen.templates.package._support import backend, launch, runtime
+from kernelgen.templates.package._support import backend, launch, replay, runtime
 from kernelgen.templates.package.rms_norm import kernel as rms_norm
 
 NVIDIA, AMD = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
@@ -76,6 +77,22 @@ def counts(kernel, *values):
     return compare(launch.Launch(kernel, BLOCK=64), [((small,), (value,)) for value in values])
 
 
+def replays():
+    """What the driver gets from a call and from a replay, with other tensors than recorded."""
+
+    def two_norms(_, x, y):
+        rms_norm._forward_launch(64, 0.0, True)(3, (x, None, None, x[64:]), 2, 1e-6)
+        rms_norm._forward_launch(64, 0.0, True)(5, (x[64:], None, x, y), 1, 1e-3)
+
+    taped, calls = replay.replayed(two_norms), []
+    taped(None, small[:128], small[128:192])
+    for function in (two_norms, taped):
+        with patch.object(launch.Launch, "__call__", None) if function is taped else nullcontext():
+            function(None, small[256:384], small[384:448])
+        calls.append(repr(sent[-2:]))
+    return calls
+
+
 def fallback_warnings(capability=(9, 0), **environment):
     """What two calls on such a GPU warn of, and whether they would use the kernel."""
     backend._gpu_obstacles.clear()
@@ -106,6 +123,7 @@ rows += [((x, None, None, x), (1, 1e-6))] * 2
 found["norm"] = compare(
     rms_norm._forward_launch(64, 0.0, True), rows, OVERLAP=True, launch_pdl=True
 )
+found["replay"] = replays()
 found["constant by position"] = compare(
     launch.Launch(fill), [((small,), (64, block)) for block in (64, 32, 128)]
 )

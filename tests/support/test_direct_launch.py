@@ -42,6 +42,11 @@ def test_each_call_runs_the_binary_that_triton_would_pick(found, scenario, direc
     assert len({call["binary"] for call in calls}) == binaries
 
 
+def test_a_replay_sends_the_driver_what_the_call_does(found):
+    call, replay = found["replay"]
+    assert call == replay
+
+
 def test_a_usable_gpu_gets_the_kernel_and_no_warning(found):
     assert found["usable"] == [True, True]
 

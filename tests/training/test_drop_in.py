@@ -57,14 +57,14 @@ def both(loaded):
 def launched(loaded, monkeypatch):
     """Counts the package's launches, by kernel."""
     package = type(loaded[0].model.layers[0]).__module__.rpartition(".")[0]
-    launch = sys.modules[f"{package}._support.launch"].Launch
-    counts, run = Counter(), launch.__call__
+    launch = sys.modules[f"{package}._support.launch"]
+    counts, run = Counter(), launch.Launch.__call__
 
     def counted(self, *args):
-        counts[self.kernel.fn.__name__] += 1
+        counts[self.kernel.fn.__name__] += launch.recording.recorder is None  # which calls again
         run(self, *args)
 
-    monkeypatch.setattr(launch, "__call__", counted)
+    monkeypatch.setattr(launch.Launch, "__call__", counted)
     return counts
 
 

@@ -1,6 +1,7 @@
 """Choosing between a kernel and its reference, and making a kernel work with torch.compile."""
 
 import functools
+import threading
 import types
 import warnings
 from typing import Any, Callable, Optional
@@ -18,6 +19,13 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN = (Tensor, nn.Parameter)
 _LAYERS = __name__.rsplit(".", 2)[0] + ".layers"
 _warned: set[str] = set()
+
+
+class _Recording(threading.local):
+    recorder: Any = None  # set while this thread's launches go on a tape, to be replayed
+
+
+recording = _Recording()
 
 
 def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
+from .._support.replay import replayed
 from .._support.runtime import fall_back, needs_grad, opaque, unhooked_weight, use_kernel
 from . import reference
 
@@ -121,7 +122,12 @@ def _heads_forward(
     for_cache: bool,
 ) -> list[Tensor]:
     variant = offset, pairs, angles, gated
-    return kernel.forward(qkv, cos, sin, q_weight, k_weight, tuple(heads), eps, variant, for_cache)
+    return _forward((tuple(heads), eps, variant, for_cache), qkv, cos, sin, q_weight, k_weight)
+
+
+@replayed
+def _forward(settings: tuple, *tensors: Any) -> list[Tensor]:
+    return kernel.forward(*tensors, *settings)
 
 
 @opaque(_gradients)
@@ -138,9 +144,13 @@ def _heads_backward(
     angles: str,
     gated: bool,
 ) -> list[Tensor]:
-    grads = [grad.contiguous() for grad in grads]
     variant = offset, pairs, angles, gated
-    return kernel.backward(grads, qkv, cos, sin, q_weight, k_weight, eps, variant)
+    return _backward((eps, variant), *grads, qkv, cos, sin, q_weight, k_weight)
+
+
+@replayed
+def _backward(settings: tuple, *tensors: Any) -> list[Tensor]:
+    return kernel.backward([grad.contiguous() for grad in tensors[:-5]], *tensors[-5:], *settings)
 
 
 class _Heads(torch.autograd.Function):

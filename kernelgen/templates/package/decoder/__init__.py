@@ -14,7 +14,7 @@ from .._support.runtime import autocasts, needs_grad, use_kernel
 from ..layer_norm import layer_norm
 from ..mlp import activate
 from ..rms_norm import rms_norm
-from . import branch, one_token
+from . import branch
 from .attention import attend, attend_with_sinks
 from .children import (
     NOT_JOINED,
@@ -29,6 +29,7 @@ from .children import (
     variant_of,
     weights_of,
 )
+from .one_token import run_layer
 from .reference import Settings
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "normalize",
     "project_together",
     "run",
+    "run_layer",
 ]
 
 
@@ -63,7 +65,7 @@ class Around(NamedTuple):
         return Around(None, lambda y: normalize(own_dropout(y), post_norm), dropout, gain, residual)
 
 
-_NOTHING = Around()
+_NOTHING, _NO_LAYER = Around(), (None, None)
 _MOST_LAYERS = 3  # that one launch reads
 
 
@@ -74,7 +76,9 @@ def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
         return how.forward(child, around, *args, **kwargs)
     if len(args) == 1 and not kwargs:
         if type(child) is nn.Linear:
-            return _linear(args[0], around, child, one_token.applies(args[0]))
+            x, joined = _enter(args[0], around.norm)
+            y = _fused(x, joined, around, [child])
+            return finish(child(_apply(x, joined)), around) if y is None else y
         if type(how) is Mlp and not (how.rates and _drops(child, how)):
             return _mlp(args[0], around, child._modules, how)
     if around.norm is not None:
@@ -93,8 +97,6 @@ def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, l
         head, widths = project_together(x, None, layers[:_MOST_LAYERS])
         tail, others = project_together(x, None, layers[_MOST_LAYERS:])
         return torch.cat([head, tail], -1), widths + others
-    if one_token.applies(x) and (found := one_token.project(x, norm, layers)):
-        return found
     x, joined = _enter(x, norm)
     y = _fused(x, joined, _NOTHING, layers)
     if y is not None:
@@ -132,23 +134,8 @@ def finish(y: Any, around: Around) -> Any:
     return y if residual is None else residual + y
 
 
-def _linear(x: Tensor, around: Around, layer: Any, is_one_token: bool) -> Tensor:
-    norm, post_norm, dropout, gain, residual = around
-    if is_one_token and gain is None and (dropout is None or _is_idle(dropout)):
-        found = one_token.project(x, norm, [layer], None, False, post_norm, residual)
-        if found:
-            return found[0]
-    x, joined = _enter(x, norm)
-    y = _fused(x, joined, around, [layer])
-    return finish(layer(_apply(x, joined)), around) if y is None else y
-
-
 def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
     first, down = [children[name] for name in how.first], children[how.down]
-    if one_token.applies(x):
-        found = one_token.project(x, around.norm, first, how.activation, how.gated)
-        if found:
-            return _linear(found[0], around.after(), down, True)
     x, joined = _enter(x, around.norm)
     y = _fused(x, joined, around, first, down, how)
     if y is not None:
@@ -174,7 +161,7 @@ def _enter(x: Tensor, norm: Any) -> tuple[Tensor, Joined]:
     """A norm is left for the matmul to take in if it can. Any other is applied here."""
     if norm is None:
         return x, NOT_JOINED
-    joined = join_norm(norm, x.dtype, x.shape[-1])
+    joined = join_norm(norm, x.dtype)
     return normalize(x, norm) if joined[0] is None else x, joined
 
 
@@ -191,47 +178,33 @@ def _fused(
     mlp: Optional[Mlp] = None,
 ) -> Optional[Tensor]:
     """`reference.branch`, or None if the linear layers have to be called."""
-    if not use_kernel(x) or not x.numel() or autocasts(x):
+    if not use_kernel(x) or autocasts(x):
         return None
-    dtype, shape = x.dtype, x.shape
-    layers = weights_of(first, dtype, shape[-1])
-    if layers is None:
+    layers, last = weights_of(first), _NO_LAYER if down is None else weights_of([down])
+    if layers is None or last is None:
         return None
-    last: Any = (None, None)
-    width, activation, gated = layers[0].shape[0], None, False
-    if mlp is not None:
-        activation, gated = mlp.activation, mlp.gated
-        if len(first) == 2 and layers[2].shape[0] != width:
-            return None
-        last = weights_of([down], dtype, width * len(first) // (1 + gated))
-        if last is None:
-            return None
-        width = last[0].shape[0]
-
     (scale, variant, centered), (_, post_norm, dropout, gain, residual) = joined, around
-    post_scale, post_variant, post_centered = join_norm(post_norm, dtype, width)
+    post_scale, post_variant, post_centered = NOT_JOINED
+    if post_norm is not None:
+        post_scale, post_variant, post_centered = join_norm(post_norm, x.dtype)
     ends_here = (
         (post_norm is None or (post_scale is not None and not post_centered))
         and (dropout is None or _is_idle(dropout))
         and (gain is None or (type(gain) in (int, float) and post_norm is None))
-        and (gain is None if residual is None else _fits(residual, dtype, (*shape,), width))
+        and (gain is None if residual is None else _is_like(residual, x))
     )
     if not ends_here:
         post_scale, gain, residual = None, None, None
+    activation, gated = (None, False) if mlp is None else (mlp.activation, mlp.gated)
     gain = 1.0 if gain is None else gain
     settings = Settings(variant, activation, gated, post_variant, gain, centered)
     tensors = (x.contiguous(), residual, scale, post_scale, *last, *layers)
 
-    compiling = torch.compiler.is_compiling()
-    if not (torch.is_grad_enabled() and needs_grad(*tensors)):
-        y = (branch.infer_compiled if compiling else branch.infer)(settings, *tensors)
-    elif mlp is None and len(first) == 1 and residual is scale is post_scale is None:
+    training = torch.is_grad_enabled() and needs_grad(*tensors)
+    if training and mlp is None and len(first) == 1 and residual is scale is post_scale is None:
         return None  # with nothing to fuse, PyTorch's own node takes less of the host's time
-    elif compiling:
-        y = branch.train_compiled(settings, *tensors)
-    else:
-        y = branch.Branch.apply(*tensors, settings)
-    return y if ends_here else finish(y, around)
+    y = branch.compute(settings, tensors, training)
+    return y if ends_here or y is None else finish(y, around)
 
 
 def _is_idle(dropout: Any) -> bool:
@@ -240,10 +213,5 @@ def _is_idle(dropout: Any) -> bool:
     return type(dropout) is nn.Identity and is_untouched(dropout)
 
 
-def _fits(residual: Any, dtype: torch.dtype, shape: tuple[int, ...], width: int) -> bool:
-    return (
-        type(residual) is Tensor
-        and residual.dtype == dtype
-        and residual.shape == (*shape[:-1], width)
-        and residual.is_contiguous()
-    )
+def _is_like(residual: Any, x: Tensor) -> bool:
+    return type(residual) is Tensor and residual.dtype is x.dtype and residual.is_contiguous()

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._support import backend
-from .._support.autograd import backward_or_reference
+from .._support.autograd import backward_or_reference, quick_apply
+from .._support.replay import called_at_each_replay, replayed
 from .._support.runtime import autocasts, needs_grad, opaque, use_kernel
 from . import reference
 
@@ -22,6 +23,7 @@ _HARMLESS |= {"num_items_in_batch", "shift_labels", "output_hidden_states", "out
 _WIDEST_HEAD, _LARGEST_GROUP = 256, 64
 
 
+@called_at_each_replay
 def attend(
     function: Callable[..., Any],
     module: Any,
@@ -55,14 +57,13 @@ def attend_many(
     q: Tensor, k: Tensor, v: Tensor, mask: Optional[Tensor], scaling: float, causal: bool
 ) -> Tensor:
     """`reference.attend` with a boolean mask. `causal` counts only if there is none."""
-    training, bits = needs_grad(q, k, v), (None, None)
-    if mask is not None:
-        bits, causal = mask_kernel.pack(mask, by_key=training), False
-    if training:
-        return _Attention.apply(q, k, v, *bits, scaling, causal)
-    return sequence_kernel.forward(q, k, v, bits[0], scaling, causal)[0]
+    settings = scaling, causal and mask is None
+    if needs_grad(q, k, v):
+        return _apply(q, k, v, mask, settings)
+    return _forward((*settings, False), q, k, v, mask)[0]
 
 
+@called_at_each_replay
 def attend_with_sinks(
     eager: Callable[..., Any],
     function: Callable[..., Any],
@@ -156,6 +157,19 @@ def _attend_one(
     return kernel.forward(q, k, v, mask, scaling, sinks)
 
 
+@replayed
+def _forward(settings: tuple, q: Tensor, k: Tensor, v: Tensor, mask: Optional[Tensor]) -> tuple:
+    """`settings` are `scaling`, `causal`, and whether a backward pass follows."""
+    by_query, by_key = (None, None) if mask is None else mask_kernel.pack(mask, settings[2])
+    y, logsum = sequence_kernel.forward(q, k, v, by_query, *settings)
+    return y, by_query, by_key, logsum
+
+
+@replayed
+def _backward(settings: tuple, *tensors: Any) -> tuple[Optional[Tensor], ...]:
+    return *sequence_kernel.backward(*tensors, *settings), None, None
+
+
 def _reference(q: Tensor, k: Tensor, v: Tensor, by_query: Optional[Tensor], *rest: Any) -> Tensor:
     *_, scaling, causal = rest
     mask = None if by_query is None else mask_kernel.unpack(by_query, k.shape[2])
@@ -163,16 +177,20 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, by_query: Optional[Tensor], *res
 
 
 class _Attention(torch.autograd.Function):
-    """Takes q, k, v, the two results of `mask_kernel.pack`, `scaling` and `causal`."""
+    """Takes q, k, v, the mask, and a pair of `scaling` and `causal`."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        ctx.settings = inputs[5:]
-        y, logsum = sequence_kernel.forward(*inputs[:4], *inputs[5:], for_backward=True)
-        ctx.save_for_backward(*inputs[:5], y.detach(), logsum)  # the reference takes no output
+        q, k, v, mask, ctx.settings = inputs
+        y, by_query, by_key, logsum = _forward((*ctx.settings, True), q, k, v, mask)
+        # Detached, since `backward_or_reference` takes no output.
+        ctx.save_for_backward(q, k, v, by_query, by_key, y.detach(), logsum)
         return y
 
     @staticmethod
     @backward_or_reference(_reference)
     def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
-        return *sequence_kernel.backward(dy, *ctx.saved_tensors, *ctx.settings), *[None] * 4
+        return _backward(ctx.settings, dy, *ctx.saved_tensors)
+
+
+_apply = quick_apply(_Attention)

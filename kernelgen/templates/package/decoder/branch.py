@@ -1,7 +1,4 @@
-"""`reference.branch` from the norm's and the MLP's kernels, as one autograd node.
-
-The caller has checked the tensors: they are contiguous, and of one dtype.
-"""
+"""`reference.branch` from the norm's and the MLP's kernels, as one autograd node."""
 
 from typing import Any, Optional
 
@@ -9,11 +6,12 @@ import torch
 from torch import Tensor
 
 from .._support import backend
-from .._support.autograd import backward_or_reference
+from .._support.autograd import backward_or_reference, quick_apply
+from .._support.replay import replayed
 from .._support.runtime import opaque
 from ..layer_norm import layer_norm
 from ..mlp import activate
-from ..rms_norm import rms_norm
+from ..rms_norm import MAX_WIDTH, rms_norm
 from . import reference
 from .reference import Settings, Variant
 
@@ -21,6 +19,43 @@ if backend.AVAILABLE:
     from ..layer_norm import kernel as layer_norm_kernel
     from ..mlp import activation_kernel, projection_kernel, tuning
     from ..rms_norm import kernel as norm_kernel
+
+
+def compute(settings: Settings, tensors: tuple, training: bool) -> Optional[Tensor]:
+    """`reference.branch`, or None if the kernels can't take these tensors."""
+    if not torch.compiler.is_compiling():
+        return _apply(*tensors, settings) if training else _infer_if_they_fit(settings, *tensors)
+    if not _fit(settings, *tensors):
+        return None
+    return (_train_compiled if training else _infer_compiled)(settings, *tensors)
+
+
+@replayed
+def _infer_if_they_fit(settings: Settings, *tensors: Any) -> Optional[Tensor]:
+    return infer(settings, *tensors) if _fit(settings, *tensors) else None
+
+
+def _fit(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> bool:
+    """Whether the tensors are contiguous and of one dtype, and their shapes agree."""
+    dtype, (*leading, width) = x.dtype, x.shape
+    for weight in weights:
+        if weight is not None and not (weight.dtype == dtype and weight.is_contiguous()):
+            return False
+    scale, post_scale, down, _, *layers = weights
+    sizes = [weight.shape[0] for weight in layers[::2] if weight.shape[1] == width]
+    if 2 * len(sizes) != len(layers) or len({bias is None for bias in layers[1::2]}) > 1:
+        return False
+    outputs = sum(sizes)
+    if down is not None:
+        outputs, inner = down.shape
+        if sizes[0] != sizes[-1] or sum(sizes) != inner * (1 + settings.gated):
+            return False
+    return (
+        x.numel() > 0
+        and (scale is None or (scale.shape == (width,) and width <= MAX_WIDTH))
+        and (post_scale is None or (post_scale.shape == (outputs,) and outputs <= MAX_WIDTH))
+        and (residual is None or residual.shape == (*leading, outputs))
+    )
 
 
 def infer(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> Tensor:
@@ -39,7 +74,7 @@ def infer(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: A
     return norm_kernel.forward(y, post_scale, *post_norm, residual)
 
 
-def infer_compiled(
+def _infer_compiled(
     settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
 ) -> Tensor:
     norm, activation, gated, post_norm, gain, centered = settings
@@ -47,7 +82,7 @@ def infer_compiled(
     return _branch(x, residual, list(weights), numbers, activation, gated, centered)
 
 
-def train_compiled(
+def _train_compiled(
     settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
 ) -> Tensor:
     """The compiler sees the matmuls and the sum, and needs no help to make one node of them."""
@@ -103,26 +138,18 @@ def _reference(*saved: Any) -> Tensor:
 
 
 class Branch(torch.autograd.Function):
-    """Takes the tensors of `reference.branch`, and then its settings."""
+    """Takes the tensors of `reference.branch`, and then its settings. Gives what `compute` does."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, residual, scale, post_scale, down, down_bias, *layers, settings = inputs
-        norm, activation, gated, (eps, offset, cast_first), gain, centered = settings
-        normed = last_input = x if scale is None else _normed(x, scale, norm, centered)
-        wide = before_norm = None
-        if down is not None:
-            last_input, wide = projection_kernel.forward_keeping(normed, layers, activation, gated)
-            layers = [down, down_bias]
-        if post_scale is not None:
-            before_norm = projection_kernel.forward_layers(last_input, layers, None, False)
-            y = norm_kernel.forward(before_norm, post_scale, eps, offset, cast_first, residual)
-        else:
-            y = projection_kernel.forward_layers(last_input, layers, None, False, residual, gain)
-
+    def forward(ctx: Any, *inputs: Any) -> Optional[Tensor]:
+        *tensors, settings = inputs
+        y, normed, wide, before_norm = _forward(settings, *tensors)
+        if y is None:
+            return None
         # Only the weights' gradients read the norm's result.
         normed = normed if any(ctx.needs_input_grad[6::2]) else None
-        ctx.save_for_backward(*inputs[:-1], normed, wide, before_norm)
+        ctx.save_for_backward(*tensors, normed, wide, before_norm)
+        x, residual, scale = tensors[:3]
         ctx.settings, ctx.adds_input = (settings,), residual is x and scale is not None
         # With a bias, F.linear gives a view, which autograd wouldn't let the caller change.
         return y if y._base is None else y.detach()
@@ -130,33 +157,62 @@ class Branch(torch.autograd.Function):
     @staticmethod
     @backward_or_reference(_reference)
     def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
-        *inputs, normed, wide, before_norm = ctx.saved_tensors
-        x, residual, scale, post_scale, down, _, *first = inputs
-        (settings,), needs = ctx.settings, ctx.needs_input_grad
-        grads: list[Any] = [None] * len(needs)
-        dy = dy.contiguous()
-        if needs[1] and not ctx.adds_input:
-            grads[1] = dy
-        grad = dy if residual is None or settings.gain == 1 else dy * settings.gain
-        if post_scale is not None:
-            eps, offset, _ = settings.post_norm
-            grad, grads[3] = norm_kernel.backward(grad, before_norm, post_scale, eps, offset)
-        grad = grad.view(-1, grad.shape[-1])
-        if down is not None:
-            hidden = grad.mm(down)  # holds its gradient, until the kernel writes it again
-            variant = settings.activation, settings.gated, hidden if needs[4] else None
-            (dwide,) = activation_kernel.backward(hidden, wide, None, *variant)
-            grads[4:6] = _layer_gradients(grad, hidden, [down], needs[4:6])
-            grad = dwide.view(-1, dwide.shape[-1])
-        grads[6:-1] = _layer_gradients(grad, normed, first[::2], needs[6:-1])
-        if needs[0] or needs[2]:
-            grad = _input_gradient(grad, first[::2])
-            if scale is None:
-                grads[0] = grad.view(*x.shape)
-            else:
-                added = dy if ctx.adds_input else None
-                grads[0], grads[2] = _norm_gradients(grad, x, scale, settings, added)
-        return tuple(grads)
+        wanted = *ctx.settings, ctx.needs_input_grad, ctx.adds_input
+        return _backward(wanted, dy, *ctx.saved_tensors)
+
+
+_apply = quick_apply(Branch)
+
+
+@replayed
+def _forward(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> tuple:
+    """The result, and then what `_backward` takes after the inputs."""
+    if not _fit(settings, x, residual, *weights):
+        return None, None, None, None
+    scale, post_scale, down, down_bias, *layers = weights
+    norm, activation, gated, post_norm, gain, centered = settings
+    normed = wide = before_norm = None
+    if scale is not None:
+        x = normed = _normed(x, scale, norm, centered)
+    if activation is not None:
+        x, wide = projection_kernel.forward_keeping(x, layers, activation, gated)
+        layers = [down, down_bias]
+    if post_scale is not None:
+        before_norm = projection_kernel.forward_layers(x, layers, None, False)
+        y = norm_kernel.forward(before_norm, post_scale, *post_norm, residual)
+    else:
+        y = projection_kernel.forward_layers(x, layers, None, False, residual, gain)
+    return y, normed, wide, before_norm
+
+
+@replayed
+def _backward(wanted: tuple, dy: Tensor, *saved: Any) -> tuple[Optional[Tensor], ...]:
+    settings, needs, adds_input = wanted
+    x, residual, scale, post_scale, down, _, *first, normed, wide, before_norm = saved
+    grads: list[Any] = [None] * len(needs)
+    dy = dy.contiguous()
+    if needs[1] and not adds_input:
+        grads[1] = dy
+    grad = dy if residual is None or settings.gain == 1 else dy * settings.gain
+    if post_scale is not None:
+        eps, offset, _ = settings.post_norm
+        grad, grads[3] = norm_kernel.backward(grad, before_norm, post_scale, eps, offset)
+    grad = grad.view(-1, grad.shape[-1])
+    if down is not None:
+        hidden = grad.mm(down)  # holds its gradient, until the kernel writes it again
+        variant = settings.activation, settings.gated, hidden if needs[4] else None
+        (dwide,) = activation_kernel.backward(hidden, wide, None, *variant)
+        grads[4:6] = _layer_gradients(grad, hidden, [down], needs[4:6])
+        grad = dwide.view(-1, dwide.shape[-1])
+    grads[6:-1] = _layer_gradients(grad, x if scale is None else normed, first[::2], needs[6:-1])
+    if needs[0] or needs[2]:
+        grad = _input_gradient(grad, first[::2])
+        if scale is None:
+            grads[0] = grad.view(*x.shape)
+        else:
+            added = dy if adds_input else None
+            grads[0], grads[2] = _norm_gradients(grad, x, scale, settings, added)
+    return tuple(grads)
 
 
 def _layer_gradients(dy: Tensor, x: Any, weights: list[Tensor], needs: Any) -> list[Any]:

@@ -13,7 +13,6 @@ from .._support.assumptions import require_values
 from .._support.runtime import fall_back, has_hooks, is_wrapped
 from .._support.stock_source import fingerprint
 from ..mlp import activation_name
-from ..rms_norm import MAX_WIDTH
 from .reference import NO_NORM, Variant
 
 # A norm that a matmul takes in: its weight, or None for no norm, and whether it is centered.
@@ -144,10 +143,10 @@ def _are_idle_recorders(hooks: Any) -> bool:
     return True
 
 
-def weights_of(layers: list[Any], dtype: torch.dtype, width: int) -> Optional[list[Any]]:
-    """The weight and the bias of each layer in turn, if the kernels can read them all.
+def weights_of(layers: list[Any]) -> Optional[list[Any]]:
+    """The weight and the bias of each layer in turn, unless one of them has to be called.
 
-    The layers' input is of this `dtype` and `width`.
+    A sharded or quantised weight is of another class than `nn.Parameter`.
     """
     tensors: list[Any] = []
     for layer in layers:
@@ -155,22 +154,18 @@ def weights_of(layers: list[Any], dtype: torch.dtype, width: int) -> Optional[li
             return None
         parameters = layer._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", False)
-        if not is_readable(weight, dtype) or weight.shape[1] != width:
-            return None
-        if bias is not None and not is_readable(bias, dtype):
-            return None
-        if tensors and (bias is None) != (tensors[1] is None):
+        if type(weight) is not nn.Parameter or not (bias is None or type(bias) is nn.Parameter):
             return None
         tensors += (weight, bias)
     return tensors
 
 
-def join_norm(norm: Any, dtype: torch.dtype, width: int) -> Joined:
+def join_norm(norm: Any, dtype: torch.dtype) -> Joined:
     """The norm as a matmul's launch or node takes it in, which none does if it has a bias."""
     how = how_to_compute(norm)
     if type(how) is Norm and how.bias is None:
         weight = norm._parameters.get(how.weight)
-        if is_readable(weight, dtype) and weight.shape == (width,) and width <= MAX_WIDTH:
+        if type(weight) is nn.Parameter and weight.dtype is dtype:
             return weight, variant_of(norm, how), how.centered
     return NOT_JOINED
 
@@ -178,10 +173,3 @@ def join_norm(norm: Any, dtype: torch.dtype, width: int) -> Joined:
 def variant_of(norm: nn.Module, how: Norm) -> Variant:
     eps = getattr(norm, how.eps) if isinstance(how.eps, str) else how.eps
     return eps, how.offset, how.cast_first
-
-
-def is_readable(parameter: Any, dtype: torch.dtype) -> bool:
-    """Not so for a sharded or quantised weight, which is of another class."""
-    return (
-        type(parameter) is nn.Parameter and parameter.dtype == dtype and parameter.is_contiguous()
-    )

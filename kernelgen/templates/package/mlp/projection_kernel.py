@@ -79,7 +79,7 @@ def forward_layers(
     if launch.kernel is project_few:
         launch(programs, (x, residual, y, *layers, *_ABSENT)[:9], rows)
     else:
-        launch(programs, (x, residual, y, None, *layers, *_ABSENT)[:10], 0, rows)
+        launch(programs, (x, residual, y, None, *layers, *_ABSENT)[:10], rows)
     return y
 
 
@@ -96,8 +96,7 @@ def forward_keeping(
         return activation_kernel.forward(wide, None, activation, gated), wide
     launch, programs, width = plan
     y, wide = x.new_empty(*leading, width), x.new_empty(*leading, sum(sizes))
-    apart = _apart(layers) if gated else 0
-    launch(programs, (x, None, y, wide, *layers, *_ABSENT)[:10], apart, rows)
+    launch(programs, (x, None, y, wide, *layers, *_ABSENT)[:10], rows)
     return y, wide
 
 

@@ -1,0 +1,80 @@
+"""Doing again what a function did to tensors, without the Python code that decided it.
+
+Where the host is the limit, most of its time goes to choosing kernels and checking their arguments.
+Those choices are the same at every step, so they are made once, and recorded on a tape.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, Callable, Optional
+
+import torch
+
+from .recorder import Recorder, Tape
+from .runtime import recording
+
+MOST_TAPES = 256  # of one function. Each new sequence length takes one.
+
+
+class Tapes(dict[tuple, Optional[Tape]]):
+    """The tapes of one function, with None where it has to be called."""
+
+    def run(
+        self, call: Callable[[], Any], settings: Hashable, tensors: Sequence, unseen: Sequence = ()
+    ) -> Any:
+        """`call()`, which needs no gradient. `tensors` are its plain tensors, or None.
+
+        What it does must follow from `settings` and from the tensors' shapes, strides, dtypes and
+        devices. It may only hand the `unseen` values on. If it reads more of a tensor,
+        such as its values or its address, or uses any other, it is called every time.
+        """
+        if recording.recorder is not None:  # the caller's tape takes these steps
+            return call()
+        traits: list[Any] = [settings, tensors[0].is_cuda and torch.cuda.current_device()]
+        values = [*tensors, *unseen]
+        for tensor in tensors:
+            if tensor is None:
+                traits.append(None)
+            else:
+                address, layout = tensor.data_ptr(), tensor.is_contiguous() or tensor.stride()
+                traits += (tensor.shape, layout, tensor.dtype, tensor.get_device(), address % 16)
+                values.append(address)
+        key = tuple(traits)
+        tape = self.get(key)
+        if tape is None:
+            if key in self:
+                return call()
+            if len(self) >= MOST_TAPES:
+                self.clear()
+            result, self[key] = Recorder(tensors, unseen).record(call)
+            return result
+        for one, other in tape.twins:
+            if values[one] is not values[other]:
+                return call()
+        values += tape.constants
+        for place, step, arguments in tape.steps:
+            values[place] = step(*arguments(values))
+        return values[-1]
+
+
+def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates `function(settings, *tensors)`. See `Tapes.run`."""
+    tapes = Tapes()
+
+    @functools.wraps(function)
+    def call(settings: Hashable, *tensors: Any) -> Any:
+        return tapes.run(lambda: function(settings, *tensors), settings, tensors)
+
+    return call
+
+
+def called_at_each_replay(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function that may take unseen values, and whose results' shapes don't vary."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or recording.recorder is None:
+            return function(*args, **kwargs)
+        return recording.recorder.outside(function, args, kwargs, seen=True)
+
+    return call

@@ -1,0 +1,173 @@
+"""A layer replays its work for a token, and notices whatever is changed between two tokens."""
+
+import copy
+import pickle
+import sys
+import weakref
+
+import peft
+import pytest
+import torch
+from tiny_models import TOKENS, assert_close
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+from transformers import DynamicCache, StaticCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("drop-in")]
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="module")
+def loaded(cases):
+    return cases("layer").with_kernels().to(DEVICE), cases("layer").stock().to(DEVICE)
+
+
+@pytest.fixture
+def both(loaded):
+    return copy.deepcopy(loaded)
+
+
+@pytest.fixture
+def forwards(loaded, monkeypatch):
+    """Gets an entry whenever a layer's Python code runs."""
+    layers, calls = sys.modules[type(loaded[0].model.layers[0]).__module__], []
+    project = layers.project_together
+    monkeypatch.setattr(layers, "project_together", lambda *a: calls.append(1) or project(*a))
+    return calls
+
+
+@torch.no_grad()
+def decode(model, cache=None, rows=1, mask=None):
+    """The first token finds the layer, the second is recorded, and the third is replayed."""
+    cache = DynamicCache(config=model.config) if cache is None else cache
+    steps = []
+    for n, ids in enumerate(TOKENS[:rows, :3].to(DEVICE).split(1, dim=1), 1):
+        seen = None if mask is None else mask[:, :n].to(DEVICE)
+        steps.append(model(ids, attention_mask=seen, cache=cache).logits)
+    return torch.cat(steps, 1)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("static", [False, True])
+def test_later_tokens_and_later_caches_are_replayed(both, forwards, static, attention):
+    def twice(model):
+        model.set_attn_implementation(attention)
+        caches = [StaticCache(model.config, 4) if static else None for _ in range(2)]
+        return [decode(model, cache, 2, torch.tensor([[1, 0, 1], [1, 1, 0]])) for cache in caches]
+
+    assert_close(*map(twice, both))
+    assert len(forwards) <= 3 * len(both[0].model.layers)  # the first token may have no mask
+
+
+def test_a_replayed_token_runs_no_python_code_of_the_layer(both, forwards):
+    decode(both[0])
+    assert len(forwards) == 2 * len(both[0].model.layers)
+    assert_close(*map(decode, both))
+    assert len(forwards) == 2 * len(both[0].model.layers)
+
+
+def negated(module, args, output):
+    return -output if type(module) is nn.Linear else None
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+def pruned(layer):
+    for linear in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        linear.weight.data = linear.weight.data[:8]
+    layer.mlp.down_proj.weight.data = layer.mlp.down_proj.weight.data[:, :8]
+
+
+def with_new_hook_tables(layer):
+    layer.mlp.up_proj._forward_hooks = type(layer._forward_hooks)()
+    layer.mlp.up_proj.register_forward_hook(negated)
+
+
+def like(weight, rows=slice(None)):
+    return nn.Parameter(weight.detach()[:, rows].flip(0))
+
+
+CHANGES = {
+    "hook": lambda layer: layer.self_attn.v_proj.register_forward_hook(negated),
+    "pre-hook": lambda layer: layer.mlp.register_forward_pre_hook(lambda _, args: -args[0]),
+    "new hook tables": with_new_hook_tables,
+    "child": lambda layer: setattr(layer.mlp, "act_fn", nn.Tanh()),
+    "swapped children": lambda layer: layer.mlp._modules.update(
+        gate_proj=layer.mlp.up_proj, up_proj=layer.mlp.gate_proj
+    ),
+    "class": lambda layer: setattr(layer.mlp.up_proj, "__class__", Negated),
+    "forward": lambda layer: setattr(layer.input_layernorm, "forward", torch.neg),
+    "values": lambda layer: layer.mlp.up_proj.weight.data.neg_(),
+    "weight": lambda layer: setattr(layer.mlp.up_proj, "weight", like(layer.mlp.up_proj.weight)),
+    "bias": lambda layer: setattr(layer.mlp.down_proj, "bias", like(layer.mlp.down_proj.weight, 0)),
+    "shape": pruned,
+    "eps": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+    "scaling": lambda layer: setattr(layer.self_attn, "scaling", 0.0),
+    "adapter": lambda layer: peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), layer
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_tokens_is_noticed(both, change):
+    before = decode(both[0])
+    for model in both:
+        torch.manual_seed(0)
+        CHANGES[change](model.model.layers[0])
+    after = decode(both[0])
+    assert_close(after, decode(both[1]))
+    assert (after - before).abs().max() > 0.01
+
+
+def test_a_global_hook_is_noticed(both):
+    decode(both[0])
+    with register_module_forward_hook(negated):
+        assert_close(*map(decode, both))
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_another_attention_function_is_noticed(both, name):
+    def values_alone(module, q, k, v, *_, **__):
+        return v[:, :, :1].repeat(1, 2, 1, 1).transpose(1, 2), None
+
+    ALL_ATTENTION_FUNCTIONS["eager"] = values_alone
+    try:
+        before = decode(both[0])
+        ALL_ATTENTION_FUNCTIONS[name] = values_alone
+        for model in both:
+            model.config._attn_implementation = name
+        after = decode(both[0])
+        assert_close(after, decode(both[1]))
+        assert (after - before).abs().max() > 0.01
+    finally:
+        for key in {"eager", name}:
+            del ALL_ATTENTION_FUNCTIONS[key]
+
+
+def test_an_attribute_that_holds_a_new_tensor_at_each_token_does_no_harm(both):
+    layer = both[0].model.layers[0]
+    layer.register_forward_hook(lambda module, args, output: setattr(module, "last", output))
+    assert_close(*map(decode, both))
+
+
+def test_a_replaced_childs_weight_is_freed(both):
+    decode(both[0])
+    mlp = both[0].model.layers[0].mlp
+    weight = weakref.ref(mlp.up_proj.weight)
+    mlp.up_proj = nn.Identity()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m.train()))])
+def test_a_copy_replays_its_own_weights(both, clone):
+    decode(both[0])
+    copies = clone(both[0]).eval(), both[1]
+    for model in copies:
+        model.model.layers[0].mlp.up_proj.weight.data.neg_()
+    assert_close(*map(decode, copies))
