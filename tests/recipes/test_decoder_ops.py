@@ -164,6 +164,17 @@ def test_a_short_matmul_in_16_bits_skips_cublas(kind, grad):
     )
 
 
+def test_a_short_gated_matmul_takes_a_weight_that_is_not_aligned():
+    settings = reference.Settings(activation="silu", gated=True)
+    x, down, gate = half(1024, 128), half(128, 128, seed=1), half(128, 128, seed=2)
+    up = torch.cat([gate[0, :3], half(128, 128, seed=3).flatten()])[3:].view(128, 128)
+    accuracy.assert_matches(
+        lambda *tensors: branch.Branch.apply(*tensors, settings),
+        lambda *tensors: reference.branch(settings, *tensors),
+        *(x, None, None, None, down, None, gate, None, up, None),
+    )
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_long_gated_matmul_reads_gate_and_up_wherever_they_lie(order):
     rows, n, k = (8100, 3064, 1032) if DEVICE == "cuda" else (630, 120, 72)

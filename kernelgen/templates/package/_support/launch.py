@@ -168,6 +168,12 @@ def prefetch(pointers: tl.tensor, OVERLAP: tl.constexpr) -> None:
         )
 
 
+def are_aligned(tensors: Sequence[Tensor]) -> bool:
+    """To 16 bytes. Unlike the addresses themselves, that holds for every replay of a tape."""
+    with torch._C.DisableTorchFunction():
+        return not any(tensor.data_ptr() % 16 for tensor in tensors)
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)  # `triton.cdiv` takes microseconds
 

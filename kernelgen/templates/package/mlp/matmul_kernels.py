@@ -232,7 +232,8 @@ def project_tiles(
 ) -> None:
     """For a matmul that takes less time than the host does to call cuBLAS.
 
-    `wide_ptr` gets the values before the activation, which the backward pass reads.
+    `wide_ptr` gets the values before the activation, which the backward pass reads. The weights of
+    gate and up have to be aligned to 16 bytes.
     """
     across = tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N) + tl.cdiv(N3, BLOCK_N)
     tile = tl.program_id(0) % across
@@ -247,7 +248,7 @@ def project_tiles(
         row = tl.minimum(tile * BLOCK_N + column // 2, N - 1) * K
         apart = N * K
         if weight2_ptr is not None:  # `tl.where` on the pointers would hide their alignment
-            apart = (weight2_ptr.to(tl.int64) - weight_ptr.to(tl.int64)) // 2
+            apart = (weight2_ptr.to(tl.int64) - weight_ptr.to(tl.int64)) // 16 * 8
         weights = weight_ptr + row + column % 2 * apart
     else:
         weights = weight_ptr + tl.minimum(n, outputs - 1) * K

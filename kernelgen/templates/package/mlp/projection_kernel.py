@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._support.launch import Launch, cdiv, processor_count
+from .._support.launch import Launch, are_aligned, cdiv, processor_count
 from . import activation_kernel, tuning
 from .matmul_kernels import project_few, project_many, project_row, project_tiles
 
@@ -91,7 +91,7 @@ def forward_keeping(
     rows = x.numel() // k
     sizes = tuple([weight.shape[0] for weight in layers[::2]])
     plan = _rows_plan(rows, sizes, k, x.element_size(), activation, gated, 1.0, x.get_device())
-    if plan is None or plan[0].kernel is project_few:
+    if plan is None or plan[0].kernel is project_few or not are_aligned(layers[::2]):
         wide = side_by_side(x, joined(x, layers))
         return activation_kernel.forward(wide, None, activation, gated), wide
     launch, programs, width = plan
