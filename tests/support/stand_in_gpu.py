@@ -93,6 +93,20 @@ def replays():
     return calls
 
 
+def scratch():
+    """Each launch's input and output in a replay of three, and the addresses of its own two."""
+
+    def three_norms(_, x):
+        for _ in range(3):
+            x = rms_norm.forward(x, None, 1e-6, 0.0, True)
+        return x
+
+    taped = replay.replayed(three_norms)
+    for _ in range(2):
+        y = taped(None, small[:192].view(3, 64))
+    return [[values[0], values[3]] for _, values in sent[-3:]], [small.data_ptr(), y.data_ptr()]
+
+
 def fallback_warnings(capability=(9, 0), **environment):
     """What two calls on such a GPU warn of, and whether they would use the kernel."""
     backend._gpu_obstacles.clear()
@@ -123,7 +137,7 @@ rows += [((x, None, None, x), (1, 1e-6))] * 2
 found["norm"] = compare(
     rms_norm._forward_launch(64, 0.0, True), rows, OVERLAP=True, launch_pdl=True
 )
-found["replay"] = replays()
+found["replay"], found["scratch"] = replays(), scratch()
 found["constant by position"] = compare(
     launch.Launch(fill), [((small,), (64, block)) for block in (64, 32, 128)]
 )

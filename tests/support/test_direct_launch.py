@@ -47,6 +47,12 @@ def test_a_replay_sends_the_driver_what_the_call_does(found):
     assert call == replay
 
 
+def test_a_replays_temporaries_lie_apart_in_one_buffer(found):
+    launches, (x, y) = found["scratch"]
+    first = launches[0][1]
+    assert launches == [[x, first], [first, first + 1024], [first + 1024, y]]
+
+
 def test_a_usable_gpu_gets_the_kernel_and_no_warning(found):
     assert found["usable"] == [True, True]
 

@@ -23,6 +23,8 @@ OPERATIONS = [
     lambda a, b: torch.addmm(a, a, b, alpha=0.5, out=torch.empty_like(a)),
     lambda a, b: a.clone().add_(b[0]),
     lambda a, b: a.T.contiguous(),
+    lambda a, b: torch.empty_like(a.T, dtype=torch.float64).copy_(b).float(),
+    lambda a, b: a + b.new_empty(()).zero_(),
     lambda a, b: a * torch.ones(size=b.shape, device=b.device),
     lambda a, b: kernel.forward(a.contiguous(), None, 1e-6, 0.0, False, b.contiguous()),
 ]
@@ -72,7 +74,8 @@ def test_each_setting_shape_layout_dtype_and_alignment_has_its_own_tape():
         lambda _, a, b: a + OUTSIDE,
         lambda _, a, b: a + OUTSIDE.shape[0],
         lambda _, a, b: kernel.forward(a, None, 1e-6, 0.0, False, OUTSIDE),
-        lambda _, a, b: a.max(0),
+        lambda _, a, b: a * a[b > 0].numel(),
+        lambda _, a, b: a * b.round().unique().numel(),
     ],
 )
 def test_a_function_that_reads_more_than_the_key_is_always_called(function):

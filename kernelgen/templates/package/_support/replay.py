@@ -10,8 +10,9 @@ from typing import Any, Callable, Optional
 
 import torch
 
-from .recorder import Recorder, Tape
+from .recorder import Recorder
 from .runtime import recording
+from .tape import Tape
 
 MOST_TAPES = 256  # of one function. Each new sequence length takes one.
 
@@ -51,10 +52,7 @@ class Tapes(dict[tuple, Optional[Tape]]):
         for one, other in tape.twins:
             if values[one] is not values[other]:
                 return call()
-        values += tape.constants
-        for place, step, arguments in tape.steps:
-            values[place] = step(*arguments(values))
-        return values[-1]
+        return tape.play(values)
 
 
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -178,7 +178,7 @@ def _forward(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights
         x, wide = projection_kernel.forward_keeping(x, layers, activation, gated)
         layers = [down, down_bias]
     if post_scale is not None:
-        before_norm = projection_kernel.forward_layers(x, layers, None, False)
+        before_norm = projection_kernel.forward_layers(x, layers, None, False, on_tape=True)
         y = norm_kernel.forward(before_norm, post_scale, *post_norm, residual)
     else:
         y = projection_kernel.forward_layers(x, layers, None, False, residual, gain)

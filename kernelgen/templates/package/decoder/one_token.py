@@ -17,7 +17,7 @@ from torch.nn.modules import module as torch_modules
 from .._support.replay import Tapes
 from .._support.runtime import has_hooks, is_transforming, is_wrapped, recording, use_kernel
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # no other kind runs without gradients
 _STATELESS = (nn.Linear, nn.Dropout, nn.Identity)
 _PLAIN = (nn.Parameter, Tensor, type(None))
 _CACHES = "transformers.cache_utils"

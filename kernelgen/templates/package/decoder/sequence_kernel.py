@@ -48,7 +48,7 @@ def tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The pointers and the mask for a head's `BLOCK` tokens from `first`."""
     row = tl.arange(0, BLOCK)[:, None]
-    col = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    col = tl.arange(0, 16 if SIZE < 16 else triton.next_power_of_2(SIZE))[None, :]
     ptr += tl.cast(first, tl.int64) * (STEP * SIZE)
     return ptr + (row * (STEP * SIZE) + col), (row < tokens - first) & (col < SIZE)
 

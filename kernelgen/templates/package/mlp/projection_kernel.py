@@ -53,6 +53,7 @@ def forward_layers(
     scale: Optional[Tensor] = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    on_tape: bool = False,
 ) -> Tensor:
     """With a `residual`, this gives `residual + gain * y`. A `scale` is for one row only.
 
@@ -67,8 +68,9 @@ def forward_layers(
         launch(programs, (x, scale, residual, y, *layers, *_ABSENT)[:10], eps)
         return y
     plan = None
-    # `project_tiles` only gains where cuBLAS takes several calls, and loses to `project_many`.
-    if rows <= 16 or residual is not None or (len(sizes) > 1 and not gated):
+    # `project_tiles` only gains where it is replayed or cuBLAS takes several calls, and it loses
+    # to `project_many`.
+    if rows <= 16 or residual is not None or ((on_tape or len(sizes) > 1) and not gated):
         plan = _rows_plan(rows, sizes, k, x.element_size(), activation, gated, gain, x.get_device())
     if plan is None:
         if residual is not None:

@@ -32,6 +32,11 @@ def backward_or_reference(reference: Callable[..., Any]) -> Callable[[Backward],
     return decorate
 
 
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the look at each argument that only torch.func needs."""
+    return super(torch.autograd.Function, function).apply
+
+
 def _is_plain(grads: tuple[Optional[Tensor], ...]) -> bool:
     if torch.is_grad_enabled() or is_transforming():  # grad mode is on for `create_graph=True`
         return False

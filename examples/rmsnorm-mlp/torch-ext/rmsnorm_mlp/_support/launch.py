@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Optional, Union
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
 import triton
@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .backend import INTERPRETED
+from .runtime import recording
 
 Operand = Union[Tensor, TensorDescriptor, None]
 
@@ -19,6 +20,17 @@ Operand = Union[Tensor, TensorDescriptor, None]
 _KNOWN_TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 # Triton's profiler hooks and their metadata are left out: they take time even with no profiler.
 _NO_HOOKS = (None, None, None)
+
+
+class Direct(NamedTuple):
+    """A compiled kernel, as Triton's own launcher takes it."""
+
+    device: int
+    is_only_device: bool
+    current_stream: Callable[[int], int]
+    run: Callable[..., None]
+    code: tuple
+    compiled: Any  # Triton unloads the code when this is freed
 
 
 class Launch:
@@ -38,12 +50,17 @@ class Launch:
             settings["OVERLAP"] = False
         self.constants = [settings[name] for name in kernel.arg_names if name in settings]
         self.unspecialized = _count_unspecialized(kernel)
-        self.compiled: dict[tuple, Optional[tuple]] = {}  # None where Triton has to dispatch
+        self.compiled: dict[tuple, Optional[Direct]] = {}  # None where Triton has to dispatch
 
-    def __call__(self, programs: int, tensors: Sequence[Operand], *scalars: float) -> None:
+    def __call__(
+        self, programs: int, tensors: Sequence[Operand], *scalars: float
+    ) -> Optional[Direct]:
+        """Returns the direct launch that would do the same, if there is one."""
+        if recording.recorder is not None:
+            return recording.recorder.launch(self, programs, tensors, scalars)
         if INTERPRETED:
             self.kernel[(programs,)](*tensors, *scalars, **self.settings)
-            return
+            return None
         pointers: list[Any] = []
         traits: list[Any] = []  # all that Triton specialises on for NVIDIA
         for tensor in tensors:
@@ -66,8 +83,10 @@ class Launch:
             if is_only_device or device == torch.cuda.current_device():
                 stream = current_stream(device)
                 run(programs, 1, 1, stream, *code, *pointers, *scalars, *self.constants)
-                return
+                return direct
         self._dispatch(key, programs, tensors, scalars)
+        direct = self.compiled[key]
+        return direct if direct and direct.device == torch.cuda.current_device() else None
 
     def _dispatch(
         self, key: tuple, programs: int, tensors: Sequence[Operand], scalars: tuple
@@ -89,8 +108,8 @@ class Launch:
                 code = (compiled.function, compiled.packed_metadata, *_NO_HOOKS)
                 current_stream = triton.runtime.driver.active.get_current_stream
                 is_only = torch.cuda.device_count() == 1
-                # Keep `compiled` too: Triton unloads the code when that is freed.
-                self.compiled[key] = device, is_only, current_stream, compiled.run, code, compiled
+                direct = Direct(device, is_only, current_stream, compiled.run, code, compiled)
+                self.compiled[key] = direct
 
     def _can_launch_directly(self, compiled: Any, tensors: int, scalars: tuple) -> bool:
         """Whether our key tells apart all that Triton's does, and arguments can go by position."""
@@ -147,6 +166,12 @@ def prefetch(pointers: tl.tensor, OVERLAP: tl.constexpr) -> None:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1
         )
+
+
+def are_aligned(tensors: Sequence[Tensor]) -> bool:
+    """To 16 bytes. Unlike the addresses themselves, that holds for every replay of a tape."""
+    with torch._C.DisableTorchFunction():
+        return not any(tensor.data_ptr() % 16 for tensor in tensors)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -218,7 +218,6 @@ def project_tiles(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
-    apart: tl.int64,
     rows: int,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -233,8 +232,8 @@ def project_tiles(
 ) -> None:
     """For a matmul that takes less time than the host does to call cuBLAS.
 
-    `wide_ptr` gets the values before the activation, which the backward pass reads. Up's weight
-    starts `apart` elements after the gate's, since `tl.where` on pointers hides their alignment.
+    `wide_ptr` gets the values before the activation, which the backward pass reads. The weights of
+    gate and up have to be aligned to 16 bytes.
     """
     across = tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N) + tl.cdiv(N3, BLOCK_N)
     tile = tl.program_id(0) % across
@@ -247,6 +246,9 @@ def project_tiles(
     if GATED:  # gate and up take turns by column, so that one thread holds both
         column = tl.arange(0, 2 * BLOCK_N)[None, :]
         row = tl.minimum(tile * BLOCK_N + column // 2, N - 1) * K
+        apart = N * K
+        if weight2_ptr is not None:  # `tl.where` on the pointers would hide their alignment
+            apart = (weight2_ptr.to(tl.int64) - weight_ptr.to(tl.int64)) // 16 * 8
         weights = weight_ptr + row + column % 2 * apart
     else:
         weights = weight_ptr + tl.minimum(n, outputs - 1) * K

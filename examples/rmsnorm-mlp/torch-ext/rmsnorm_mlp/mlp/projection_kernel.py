@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._support.launch import Launch, cdiv, processor_count
+from .._support.launch import Launch, are_aligned, cdiv, processor_count
 from . import activation_kernel, tuning
 from .matmul_kernels import project_few, project_many, project_row, project_tiles
 
@@ -53,6 +53,7 @@ def forward_layers(
     scale: Optional[Tensor] = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    on_tape: bool = False,
 ) -> Tensor:
     """With a `residual`, this gives `residual + gain * y`. A `scale` is for one row only.
 
@@ -67,8 +68,9 @@ def forward_layers(
         launch(programs, (x, scale, residual, y, *layers, *_ABSENT)[:10], eps)
         return y
     plan = None
-    # `project_tiles` only gains where cuBLAS takes several calls, and loses to `project_many`.
-    if rows <= 16 or residual is not None or (len(sizes) > 1 and not gated):
+    # `project_tiles` only gains where it is replayed or cuBLAS takes several calls, and it loses
+    # to `project_many`.
+    if rows <= 16 or residual is not None or ((on_tape or len(sizes) > 1) and not gated):
         plan = _rows_plan(rows, sizes, k, x.element_size(), activation, gated, gain, x.get_device())
     if plan is None:
         if residual is not None:
@@ -79,7 +81,7 @@ def forward_layers(
     if launch.kernel is project_few:
         launch(programs, (x, residual, y, *layers, *_ABSENT)[:9], rows)
     else:
-        launch(programs, (x, residual, y, None, *layers, *_ABSENT)[:10], 0, rows)
+        launch(programs, (x, residual, y, None, *layers, *_ABSENT)[:10], rows)
     return y
 
 
@@ -91,13 +93,12 @@ def forward_keeping(
     rows = x.numel() // k
     sizes = tuple([weight.shape[0] for weight in layers[::2]])
     plan = _rows_plan(rows, sizes, k, x.element_size(), activation, gated, 1.0, x.get_device())
-    if plan is None or plan[0].kernel is project_few:
+    if plan is None or plan[0].kernel is project_few or not are_aligned(layers[::2]):
         wide = side_by_side(x, joined(x, layers))
         return activation_kernel.forward(wide, None, activation, gated), wide
     launch, programs, width = plan
     y, wide = x.new_empty(*leading, width), x.new_empty(*leading, sum(sizes))
-    apart = _apart(layers) if gated else 0
-    launch(programs, (x, None, y, wide, *layers, *_ABSENT)[:10], apart, rows)
+    launch(programs, (x, None, y, wide, *layers, *_ABSENT)[:10], rows)
     return y, wide
 
 

@@ -52,7 +52,8 @@ def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Option
     columns, processors = n * (1 + gated), processor_count(device)
     waves = cdiv(cdiv(rows, 128) * cdiv(columns, 256), processors)
     is_full = rows * columns >= 0.85 * waves * processors * 128 * 256
-    if rows * columns * k > (SHORT_MATMUL if is_full else SHORT_MATMUL // 4):
+    # A gated one saves a pass over its outputs too, which pays for twice the length.
+    if rows * n * k > (SHORT_MATMUL if is_full else SHORT_MATMUL // 4 // (1 + gated)):
         return None
     block = (256 if is_full else 128) // (1 + gated)
     return {"BLOCK_M": 128, "BLOCK_N": block, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}

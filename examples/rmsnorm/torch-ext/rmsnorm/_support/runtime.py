@@ -1,6 +1,7 @@
 """Choosing between a kernel and its reference, and making a kernel work with torch.compile."""
 
 import functools
+import threading
 import types
 import warnings
 from typing import Any, Callable, Optional
@@ -18,6 +19,13 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN = (Tensor, nn.Parameter)
 _LAYERS = __name__.rsplit(".", 2)[0] + ".layers"
 _warned: set[str] = set()
+
+
+class _Recording(threading.local):
+    recorder: Any = None  # set while this thread's launches go on a tape, to be replayed
+
+
+recording = _Recording()
 
 
 def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
@@ -105,6 +113,12 @@ def needs_grad(*tensors: Optional[Tensor]) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def autocasts(x: Tensor) -> bool:
+    """Whether autocast would give a matmul of `x` another dtype."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
 
 
 def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:
