@@ -23,7 +23,7 @@ def test_a_crash_fails_its_check_and_the_rest_go_on(rmsnorm_project, tmp_path):
     report = kernelgen.check(edited(rmsnorm_project, tmp_path, edits), only=["decode", "sharded"])
     crashed, after = report.checks
     assert (crashed.status, after.status) == ("failed", "passed")
-    assert "3 steps after 4 tokens" in crashed.detail and "Segmentation fault" in crashed.detail
+    assert "4 steps after 4 tokens" in crashed.detail and "Segmentation fault" in crashed.detail
     assert "At torch-ext/rmsnorm/layers.py:" in crashed.detail
 
 
