@@ -9,12 +9,14 @@ from tiny_models import TOKENS, assert_close, logits
 from torch.profiler import ProfilerActivity, profile
 from transformers import TorchAoConfig
 
+from kernelgen.templates.package._support.launch import is_hopper
+
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", ["layer", "fused", "replaced"])]
 ON_GPU = {"device_map": "cuda"}
 
 
 def profiled(case, action):
-    """What `action` returns, and the ops (rms_norm, mlp, attention) whose kernels it launched."""
+    """What `action` returns, and the ops (such as rms_norm) whose kernels it launched."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
         result = action()
         torch.cuda.synchronize()
@@ -63,7 +65,8 @@ def test_autocast_over_float32_weights(cases, name):
     stock = step(case.stock(**ON_GPU), autocast=True)
     errors = [sum((g[n] - exact[n]).norm().item() for n in exact) for g in (gradients, stock)]
     assert 0 < errors[0] < 2 * errors[1]
-    assert launched == ops(name)
+    # In 16 bits, a whole layer attends with its own kernels too.
+    assert launched == ops(name) | ({"decoder"} if name == "layer" and is_hopper(0) else set())
 
 
 def test_a_quantised_load(cases, name):
