@@ -1,4 +1,4 @@
-"""The attention recipe's forward, reading the stock projections and calling the layer's `attend`."""
+"""The attention recipe's forward, with the stock projections and the layer's `attend`."""
 
 import ast
 import inspect
