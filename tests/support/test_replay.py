@@ -8,10 +8,16 @@ import torch
 from accuracy import DEVICE, random
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.overrides import has_torch_function_unary
 from transformers import DynamicCache
 
 from kernelgen.templates.package._support import replay
-from kernelgen.templates.package._support.replay import Tapes, called_at_each_replay, replayed
+from kernelgen.templates.package._support.replay import (
+    Tapes,
+    called_at_each_replay,
+    called_in_training,
+    replayed,
+)
 from kernelgen.templates.package._support.runtime import recording
 from kernelgen.templates.package.rms_norm import kernel
 
@@ -28,6 +34,16 @@ OPERATIONS = [
     lambda a, b: a * torch.ones(size=b.shape, device=b.device),
     lambda a, b: kernel.forward(a.contiguous(), None, 1e-6, 0.0, False, b.contiguous()),
 ]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy
 
 
 def calls_to_compute(function, *calls):
@@ -70,7 +86,10 @@ def test_each_setting_shape_layout_dtype_and_alignment_has_its_own_tape():
         lambda _, a, b: a * b.max().item(),
         lambda _, a, b: a if a[0, 0] > b[0, 0] else b,
         lambda _, a, b: a + b.data_ptr() % 1000,
-        lambda _, a, b: a + b.requires_grad,
+        lambda _, a, b: a + b.is_leaf,
+        lambda _, a, b: torch.no_grad()(torch.add)(a, b),
+        lambda _, a, b: torch.autocast(DEVICE)(torch.mm)(a, b),
+        lambda _, a, b: Reversed.apply(a),
         lambda _, a, b: a + OUTSIDE,
         lambda _, a, b: a + OUTSIDE.shape[0],
         lambda _, a, b: kernel.forward(a, None, 1e-6, 0.0, False, OUTSIDE),
@@ -80,6 +99,29 @@ def test_each_setting_shape_layout_dtype_and_alignment_has_its_own_tape():
 )
 def test_a_function_that_reads_more_than_the_key_is_always_called(function):
     assert calls_to_compute(function, *pairs()) == 3
+
+
+@pytest.mark.parametrize(
+    ("mark", "calls"), [(called_at_each_replay, 2), (called_in_training, 2), (lambda op: op, 3)]
+)
+def test_an_autograd_node_keeps_its_gradient(mark, calls):
+    def function(_, x):
+        count.update("n")
+        return 2 * mark(Reversed.apply)(x) if x.requires_grad else x + 0
+
+    taped, count = replayed(function), Counter()
+    taped(None, random(4))
+    for x in (random(4).requires_grad_() for _ in range(2)):
+        taped(None, x).sum().backward()
+        assert x.grad.tolist() == [-2] * 4
+    assert count["n"] == calls
+
+
+def test_a_call_that_each_replay_makes_sees_no_recorder():
+    watched = []
+    look = called_at_each_replay(lambda x: watched.append(has_torch_function_unary(x)) or x)
+    assert calls_to_compute(lambda _, a, b: look(a) + b, *pairs()) == 1
+    assert watched == [False] * 6
 
 
 def test_inputs_that_were_one_tensor_may_later_be_two():

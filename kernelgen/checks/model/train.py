@@ -7,7 +7,13 @@ import torch
 from kernels import Mode
 
 from ...compare.tensors import Tensors, gradients
-from ...compare.whole_model import Precision, compare, translate_gradients, with_gradients
+from ...compare.whole_model import (
+    Precision,
+    compare,
+    translate_gradients,
+    with_gradients,
+    without_cache,
+)
 from ...loading.patching import isolated
 from ...model.quiet import own_randomness
 from ..harness.subject import Subject
@@ -33,7 +39,12 @@ def run(subject: Subject) -> str:
         with isolated(subject.package.uses):  # the card's registrations still hold for a user
             kernel.train()
         step = partial(_step, subject.options.seed)
-        share = compare(kernel, stock, models.inputs(2, 5), step, renamed)
+        inputs = models.inputs(2, 5)
+        # Most steps of a whole layer are replays, so one of those is judged.
+        for _ in range(max(getattr(m.forward, "steps_before_replay", 0) for m in kernel.modules())):
+            with torch.enable_grad():
+                kernel(**inputs, **without_cache(kernel))
+        share = compare(kernel, stock, inputs, step, renamed)
     return subject.proved(
         summary(f"The output and {len(gradients(kernel))} gradients match", share)
     )

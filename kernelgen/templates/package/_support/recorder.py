@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from operator import getitem
 from typing import Any, Callable, Optional
 
+import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
-from .runtime import recording
+from .runtime import autocast_dtype, recording
 from .tape import Tape
 
 # What a function may ask of a tensor, since every replay would get the same answer.
@@ -29,7 +30,9 @@ class Recorder(TorchFunctionMode):
             if value is not None and self.places.setdefault(id(value), place) != place:
                 self.tape.twins.append((self.places[id(value)], place))
         self.unseen = {id(value) for value in unseen if value is not None}
-        self.device, self.stream = tensors[0].device, 0
+        self.first, self.device, self.stream = tensors[0], tensors[0].device, 0
+        self.modes = self._modes()
+        self.questions = _QUESTIONS | ({"requires_grad"} if torch.is_grad_enabled() else set())
         self.handed: set[int] = set()
         self.kept: list[Any] = []  # so that nothing else takes their ids
 
@@ -48,10 +51,11 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if recording.recorder is not self:
             return result
+        self._require_same_modes()
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         takes_seen = bool(args) and self._is_seen(args[0])
         if not self._varies(result):
-            self.is_complete &= takes_seen and name in _QUESTIONS
+            self.is_complete &= takes_seen and name in self.questions
         elif takes_seen and name in _ALLOCATORS and result.device == self.device:
             self._keep(result, self.tape.allocate(result))
         elif not (takes_seen and name == "contiguous" and result is args[0]):
@@ -97,11 +101,21 @@ class Recorder(TorchFunctionMode):
         return watched
 
     def _unrecorded(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """With no trace of the recorder, so that it takes the path that it will in a replay."""
+        self._require_same_modes()
         recording.recorder = None
         try:
-            return function(*args, **kwargs)
+            with _pop_mode_temporarily():
+                return function(*args, **kwargs)
         finally:
             recording.recorder = self
+
+    def _modes(self) -> tuple:
+        return torch.is_grad_enabled(), autocast_dtype(self.first)
+
+    def _require_same_modes(self) -> None:
+        """A tape can't switch them. Grad mode is off in an autograd node, which it would lose."""
+        self.is_complete &= self._modes() == self.modes
 
     def _call(
         self, function: Any, args: Sequence, kwargs: dict, result: Any, may_pass_unseen: bool

@@ -23,11 +23,11 @@ class Tapes(dict[tuple, Optional[Tape]]):
     def run(
         self, call: Callable[[], Any], settings: Hashable, tensors: Sequence, unseen: Sequence = ()
     ) -> Any:
-        """`call()`, which needs no gradient. `tensors` are its plain tensors, or None.
+        """`call()`. `tensors` are its plain tensors, or None.
 
-        What it does must follow from `settings` and from the tensors' shapes, strides, dtypes and
-        devices. It may only hand the `unseen` values on. If it reads more of a tensor,
-        such as its values or its address, or uses any other, it is called every time.
+        What it does must follow from `settings` and from the tensors' shapes, strides, dtypes,
+        devices and need of gradients. It may only hand the `unseen` values on. If it reads more of
+        a tensor, such as its values or its address, or uses any other, it is called every time.
         """
         if recording.recorder is not None:  # the caller's tape takes these steps
             return call()
@@ -40,6 +40,8 @@ class Tapes(dict[tuple, Optional[Tape]]):
                 address, layout = tensor.data_ptr(), tensor.is_contiguous() or tensor.stride()
                 traits += (tensor.shape, layout, tensor.dtype, tensor.get_device(), address % 16)
                 values.append(address)
+        if torch.is_grad_enabled():
+            traits += [tensor is not None and tensor.requires_grad for tensor in tensors]
         key = tuple(traits)
         tape = self.get(key)
         if tape is None:
@@ -76,3 +78,9 @@ def called_at_each_replay(function: Callable[..., Any]) -> Callable[..., Any]:
         return recording.recorder.outside(function, args, kwargs, seen=True)
 
     return call
+
+
+def called_in_training(op: Callable[..., Any]) -> Callable[..., Any]:
+    """`called_at_each_replay` in grad mode, where `op` may make an autograd node."""
+    called = called_at_each_replay(op)
+    return lambda *args, **kwargs: (called if torch.is_grad_enabled() else op)(*args, **kwargs)

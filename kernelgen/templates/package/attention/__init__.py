@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
-from .._support.replay import replayed
+from .._support.replay import called_at_each_replay, replayed
 from .._support.runtime import fall_back, needs_grad, opaque, unhooked_weight, use_kernel
 from . import reference
 
@@ -49,7 +49,7 @@ def split_heads(
     if use_kernel(*tensors) and _fits(qkv, cos, sin, heads, angles):
         tensors = [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
         if needs_grad(*tensors):
-            q, k, v, *gate = _Heads.apply(*tensors, *settings)
+            q, k, v, *gate = _apply(*tensors, *settings)
         else:
             q, k, v, *gate = _heads_forward(*tensors, *settings, True)
             return (q, k, v, gate[0].flatten(2)) if gated else (q, k, v)
@@ -175,3 +175,8 @@ class _Heads(torch.autograd.Function):
         tensors = None if q_weight is None else qkv, cos, sin, q_weight, k_weight
         dqkv, *dweights = _heads_backward(list(grads), *tensors, *ctx.settings[1:])
         return dqkv, None, None, *(dweights or (None, None)), *[None] * len(ctx.settings)
+
+
+@called_at_each_replay
+def _apply(*inputs: Any) -> Any:
+    return _Heads.apply(*inputs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support.assumptions import value_at
+from .._support.replay import called_in_training
 from .._support.runtime import autocasts, needs_grad, use_kernel
 from ..layer_norm import layer_norm
 from ..mlp import activate
@@ -29,7 +30,7 @@ from .children import (
     variant_of,
     weights_of,
 )
-from .one_token import run_layer
+from .layer_tapes import replayed_layer
 from .reference import Settings
 
 __all__ = [
@@ -43,8 +44,8 @@ __all__ = [
     "finish",
     "normalize",
     "project_together",
+    "replayed_layer",
     "run",
-    "run_layer",
 ]
 
 
@@ -67,6 +68,9 @@ class Around(NamedTuple):
 
 _NOTHING, _NO_LAYER = Around(), (None, None)
 _MOST_LAYERS = 3  # that one launch reads
+_rms_norm = called_in_training(rms_norm)
+_layer_norm = called_in_training(layer_norm)
+_activate = called_in_training(activate)
 
 
 def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,9 +118,9 @@ def normalize(x: Tensor, norm: Any) -> Tensor:
     weight = None if how.weight is None else getattr(norm, how.weight)
     eps, offset, cast_first = variant_of(norm, how)
     if not how.centered and how.bias is None:
-        return rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
+        return _rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
     bias = None if how.bias is None else getattr(norm, how.bias)
-    return layer_norm(
+    return _layer_norm(
         x, weight, bias, eps, centered=how.centered, offset=offset, cast_first=cast_first
     )
 
@@ -142,9 +146,9 @@ def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
         return y
     x = _apply(x, joined)
     if len(first) == 2:
-        hidden = activate(first[0](x), how.activation, up=first[1](x))
+        hidden = _activate(first[0](x), how.activation, up=first[1](x))
     else:
-        hidden = activate(first[0](x), how.activation, gated=how.gated)
+        hidden = _activate(first[0](x), how.activation, gated=how.gated)
     return run(down, around.after(), hidden)
 
 

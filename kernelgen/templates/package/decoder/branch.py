@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
-from .._support.replay import replayed
+from .._support.replay import called_at_each_replay, called_in_training, replayed
 from .._support.runtime import opaque
 from ..layer_norm import layer_norm
 from ..mlp import activate
@@ -89,6 +89,7 @@ def _train_compiled(
     return reference.branch(settings, x, residual, *weights, norm=fused_norm, activate=activate)
 
 
+@called_in_training
 def fused_norm(x: Tensor, weight: Tensor, variant: Variant, centered: bool = False) -> Tensor:
     eps, offset, cast_first = variant
     if centered:
@@ -161,7 +162,7 @@ class Branch(torch.autograd.Function):
         return _backward(wanted, dy, *ctx.saved_tensors)
 
 
-_apply = quick_apply(Branch)
+_apply = called_at_each_replay(quick_apply(Branch))
 
 
 @replayed

@@ -115,10 +115,16 @@ def needs_grad(*tensors: Optional[Tensor]) -> bool:
     return False
 
 
+def autocast_dtype(x: Tensor) -> Optional[torch.dtype]:
+    """For the device of `x`, or None if autocast is off."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def autocasts(x: Tensor) -> bool:
     """Whether autocast would give a matmul of `x` another dtype."""
-    device = "cuda" if x.is_cuda else "cpu"
-    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
+    dtype = autocast_dtype(x)
+    return dtype is not None and dtype != x.dtype
 
 
 def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:

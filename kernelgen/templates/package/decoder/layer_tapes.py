@@ -1,78 +1,95 @@
-"""A layer's work for one new token, replayed for as long as its modules stay as they were.
+"""A whole layer's forward, replayed for as long as its modules stay as they were.
 
-The host limits `generate`, and most of its time would go to the Python code between the launches.
-The cache's update and attention change with every token, so they are called each time.
+The host limits `generate` and a small model's training, and much of its time would go to the
+Python code between the launches. The cache's update, attention and autograd nodes are still called.
 """
 
 import functools
 import sys
 import weakref
 from itertools import chain
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from .._support.replay import Tapes
-from .._support.runtime import has_hooks, is_transforming, is_wrapped, recording, use_kernel
+from .._support.runtime import (
+    autocast_dtype,
+    has_hooks,
+    is_transforming,
+    is_wrapped,
+    recording,
+    use_kernel,
+)
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # no other kind runs without gradients
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _STATELESS = (nn.Linear, nn.Dropout, nn.Identity)
 _PLAIN = (nn.Parameter, Tensor, type(None))
 _CACHES = "transformers.cache_utils"
+# Recording doesn't pay if lengths vary. A checkpointed layer meets each of them twice.
+_FEWEST_REPEATS = 2
 
 
-def run_layer(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """The Layout's forward."""
-    if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-        kinds, tensors, unseen = _sorted(*args, *kwargs.values())
-        memo = _memo_of(layer, tensors[0]) if tensors else None
-        if memo is not None:
-            tensors += map(dict.get, memo.weight_tables, memo.weight_names)
-            call = functools.partial(_watching_caches, layer, args, kwargs)
-            return memo.tapes.run(call, (*kinds, *kwargs), tensors, unseen)
-    return type(layer).forward(layer, *args, **kwargs)
+def replayed_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a Layout's forward, which may depend on its arguments and its modules alone."""
+
+    @functools.wraps(forward)
+    def call(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            x, *others = *args, *kwargs.values()
+            memo = _memo_of(layer, x) if type(x) is Tensor and x.ndim == 3 else None
+            if memo is not None and (found := _sorted(others)) is not None:
+                kinds, angles, unseen = found
+                tensors = [x, *angles, *map(dict.get, memo.weight_tables, memo.weight_names)]
+                run = functools.partial(_watching_caches, forward, layer, args, kwargs)
+                return memo.tapes.run(run, (autocast_dtype(x), *kinds, *kwargs), tensors, unseen)
+        return forward(layer, *args, **kwargs)
+
+    vars(call)["steps_before_replay"] = _FEWEST_REPEATS + 2  # for `kernelgen check`
+    return call
 
 
-def _sorted(x: Any = None, *others: Any) -> tuple[list, list, list]:
-    """The arguments' kinds, then those whose shapes stay, and those that grow or move on.
-
-    All are empty unless `x` holds one token of each sequence, and the others are of known kinds.
-    """
-    if type(x) is not Tensor or x.ndim != 3 or x.shape[1] != 1:
-        return [], [], []
-    if is_transforming() or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
-        return [], [], []
-    kinds, tensors, unseen = [], [x], []
-    for value in others:
+def _sorted(arguments: list[Any]) -> Optional[tuple[list, list, list]]:
+    """Their kinds, those whose shapes stay, and those that grow or move on, if all are known."""
+    kinds, angles, unseen = [], [], []
+    for value in arguments:
         kind: Any = type(value)
         if value is None or kind is bool:
             kind = value
         elif kind is Tensor or kind.__module__ == _CACHES:
             unseen.append(value)
         elif kind is tuple and [*map(type, value)] == [Tensor, Tensor]:  # cos and sin
-            tensors += value
+            angles += value
         else:
-            return [], [], []
+            return None
         kinds.append(kind)
-    return kinds, tensors, unseen
+    return kinds, angles, unseen
 
 
-def _watching_caches(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _watching_caches(forward: Any, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     def watched(value: Any) -> Any:
         is_cache = recording.recorder is not None and type(value).__module__ == _CACHES
         return recording.recorder.stand_in(value, "update") if is_cache else value
 
     named = {name: watched(value) for name, value in kwargs.items()}
-    return type(layer).forward(layer, *map(watched, args), **named)
+    return forward(layer, *map(watched, args), **named)
 
 
 def _memo_of(layer: nn.Module, x: Tensor) -> Optional["_Memo"]:
-    """None at the first token after a change: a layer that keeps changing isn't recorded."""
-    slot = vars(layer).get("_one_token")
+    """None at the first call after a change: a layer that keeps changing isn't recorded."""
+    slot = vars(layer).get("_tapes")
     if slot is None:
-        slot = vars(layer)["_one_token"] = _Slot()
+        slot = vars(layer)["_tapes"] = _Slot()
+    if torch.is_grad_enabled():
+        slot.repeats, slot.shape = (slot.repeats + 1) * (x.shape == slot.shape), x.shape
+        # If `x` needs no gradient, a cached key might decide whether a later step does.
+        is_worthwhile = slot.repeats >= _FEWEST_REPEATS and x.requires_grad
+    else:
+        is_worthwhile = x.shape[1] == 1  # a tape holds all of a prefill's temporaries at once
+    if not is_worthwhile or is_transforming():
+        return None
     memo = slot.memo
     if memo is not None and memo.holds(layer):
         return memo
@@ -96,6 +113,8 @@ class _Slot:
     """Where a layer keeps its memo. A copy or a pickle of the layer gets None in its place."""
 
     memo: Optional["_Memo"] = None
+    shape: Optional[torch.Size] = None  # of the last input in training
+    repeats = 0
 
     def clear(self, _: Any) -> None:
         self.memo = None
@@ -131,10 +150,10 @@ class _Memo:
             return False
         return is_unchanged and not any(self.hooks) and self._identities(layer) == self.identities
 
-    def _identities(self, layer: Any) -> list[Any]:
+    def _identities(self, layer: nn.Module) -> list[Any]:
         children = [*chain(*self.children)]
         weights = map(dict.get, self.weight_tables, self.weight_names)
-        return [type(layer).forward, *map(id, children), *map(type, children), *map(type, weights)]
+        return [type(layer), *map(id, children), *map(type, children), *map(type, weights)]
 
 
 def _settings_tables(modules: list[nn.Module]) -> list[dict]:

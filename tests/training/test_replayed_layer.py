@@ -1,4 +1,4 @@
-"""A layer replays its work for a token, and notices whatever is changed between two tokens."""
+"""A layer replays its work for a token or a training step, and notices whatever is changed."""
 
 import copy
 import pickle
@@ -8,6 +8,7 @@ import weakref
 import peft
 import pytest
 import torch
+from accuracy import DTYPES
 from tiny_models import TOKENS, assert_close
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
@@ -17,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("drop-in")]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = DTYPES[-1]
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +68,84 @@ def test_a_replayed_token_runs_no_python_code_of_the_layer(both, forwards):
     assert len(forwards) == 2 * len(both[0].model.layers)
     assert_close(*map(decode, both))
     assert len(forwards) == 2 * len(both[0].model.layers)
+
+
+STEPS_BEFORE_REPLAY = 4
+
+
+def step(model, tokens=TOKENS, autocast=False, **options):
+    tokens = tokens.to(DEVICE)
+    model.train().zero_grad()
+    torch.manual_seed(0)
+    with torch.autocast(DEVICE, HALF, enabled=autocast):
+        loss = model(tokens, labels=tokens, **options).loss
+    loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def warm_up(model, **options):
+    for _ in range(STEPS_BEFORE_REPLAY):
+        step(model, **options)
+
+
+def with_dropout(model):
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.5
+
+
+def checkpointed(reentrant):
+    return lambda model: model.to(HALF).gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+
+@pytest.mark.parametrize(
+    ("prepare", "options", "calls"),
+    [
+        (nn.Module.float, {}, 0),
+        (nn.Module.float, {"autocast": True}, 0),
+        (lambda model: model.to(HALF), {"autocast": True, "use_cache": False}, 0),
+        (with_dropout, {"attention_mask": (TOKENS % 3 > 0).to(DEVICE)}, 0),
+        (checkpointed(reentrant=False), {}, 0),
+        (checkpointed(reentrant=True), {}, 1),  # its first pass has no gradients, like a prefill
+    ],
+)
+def test_a_replayed_step_gives_a_first_ones_gradients(both, forwards, prepare, options, calls):
+    model = both[0]
+    prepare(model)
+    first = step(model, **options)
+    assert len(first) == len([*model.parameters()])
+    warm_up(model, tokens=TOKENS.flip(1), **options)
+    forwards.clear()
+    torch.testing.assert_close(step(model, **options), first, rtol=0, atol=0)
+    assert len(forwards) == calls * len(model.model.layers)
+
+
+def test_lengths_that_keep_changing_are_not_recorded(both, forwards):
+    checkpointed(False)(both[0])
+    for length in [3, 4] * 3:
+        step(both[0], TOKENS[:, :length])
+    assert len(forwards) == 6 * 2 * len(both[0].model.layers)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.layers[0].requires_grad_(),
+        lambda model: model.model.embed_tokens.requires_grad_(False),
+        lambda model: model.model.layers[1].mlp.register_full_backward_hook(
+            lambda _, dx, dy: (-dx[0],)
+        ),
+    ],
+)
+def test_a_change_between_steps_is_noticed(both, change):
+    for model in both:
+        model.model.layers[0].requires_grad_(False)
+    warm_up(both[0])
+    before = step(both[0])
+    for model in both:
+        change(model)
+    after = step(both[0])
+    assert_close(after, step(both[1]))
+    assert after.keys() != before.keys() or any((after[n] != before[n]).any() for n in after)
 
 
 def negated(module, args, output):
