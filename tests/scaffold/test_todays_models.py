@@ -98,3 +98,18 @@ def test_a_stock_model_that_cannot_train_on_text_alone_is_not_the_kernels_fault(
     root = kernelgen.new("rmsnorm", model="molmo2", out=tmp_path).root
     results = check_here(open_package(root), resolve_model("molmo2"), only=["kernel-ran", "train"])
     assert [result.status for result in results] == ["passed", "skipped"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "model",
+    [
+        "recurrent_gemma",  # its layers keep their state in attributes
+        "big_bird",  # a short input makes the model swap its layers' attention
+    ],
+)
+def test_a_layer_that_changes_as_it_runs_is_compared_like_for_like(model, tmp_path):
+    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
+    only = ["logits", "float16", "launches"]
+    results = check_here(open_package(root), resolve_model(model), only=only)
+    assert [result.status for result in results] == ["passed"] * 3

@@ -17,7 +17,7 @@ from ...compare.whole_model import without_cache
 from ...model.nested import map_tensors, tensors_in
 from .models import Models
 from .setup import Setup
-from .verdict import Failed, by_stock
+from .verdict import Failed, by_stock, failing_as
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -99,8 +99,8 @@ FIRST_SIZE = (2, 3)
 def find_pairs(models: Models) -> list[Pair]:
     """One pair for each kind of place where a kernel runs."""
     models.kernel  # noqa: B018  (its failure is the better message)
-    sites = models.sites(models.load())  # a new model, so that no module has run yet
-    sites = [site for site in sites if site.use in models.setup.replacements]
+    kernel, new_stock = _new_models(models)
+    sites = [site for site in models.sites(kernel) if site.use in models.setup.replacements]
     everywhere = [module for site in sites for module in site.stock_modules(models.stock)]
     record = cache(partial(_record, models, everywhere))
     pairs: dict[object, Pair] = {}
@@ -112,7 +112,7 @@ def find_pairs(models: Models) -> list[Pair]:
         given = tensors_in(calls[modules[0]])
         kind = (site.use, *map(_kind, modules), *((t.ndim, t.shape[-1:]) for t in given))
         if given and kind not in pairs:
-            stock = _chain(site, modules, list(calls)) if len(modules) > 1 else modules[0]
+            stock = _stock_at(site, new_stock, [list(calls).index(module) for module in modules])
             recorded = partial(lambda host, *size: record(*size)[host], modules[0])
             by_row = _treats_rows_alone(stock, calls[modules[0]])
             width = given[0].shape[-1]
@@ -123,6 +123,18 @@ def find_pairs(models: Models) -> list[Pair]:
             "the key names a module that this model doesn't run.",
         )
     return list(pairs.values())
+
+
+def _new_models(models: Models) -> tuple[nn.Module, nn.Module]:
+    """With kernels and without. They are new, since a module that has run may keep a state."""
+    kernel, stock = models.load(), models.load_stock()
+    _record(models, (), *FIRST_SIZE)
+    # At its first short input BigBird swaps its attention, and its layers take none until then.
+    if [*map(type, stock.modules())] != [*map(type, models.stock.modules())]:
+        with failing_as("", models.setup.package), torch.no_grad():
+            for model in (kernel, stock):
+                model(**models.inputs(*FIRST_SIZE))
+    return kernel, stock
 
 
 def with_first_tensor(arguments: Arguments, tensor: torch.Tensor) -> Arguments:
@@ -158,10 +170,14 @@ def _kind(module: nn.Module) -> object:
     return type(module), str(settings), *((n, p.shape) for n, p in module.named_parameters())
 
 
-def _chain(site: Site, modules: Sequence[nn.Module], order: Sequence[nn.Module]) -> StockChain:
+def _stock_at(site: Site, model: nn.Module, turns: Sequence[int]) -> nn.Module:
+    """The site's stock module, or a chain of them. `turns` says when each one runs."""
+    modules = site.stock_modules(model)
+    if len(modules) == 1:
+        return modules[0]
     names = [path.rpartition(".")[2] for path in site.stock_paths]
-    children = sorted(zip(names, modules, strict=True), key=lambda child: order.index(child[1]))
-    return StockChain(dict(children), host=names[0]).eval()
+    children = sorted(zip(turns, names, modules, strict=True))
+    return StockChain({name: module for _, name, module in children}, host=names[0]).eval()
 
 
 @torch.no_grad()
