@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
-from .._support.runtime import contiguous, fall_back, needs_grad, opaque, use_kernel
+from .._support.runtime import autocast_dtype, contiguous, fall_back, needs_grad, opaque, use_kernel
 from . import reference
 from .reference import Routing
 
@@ -21,7 +21,7 @@ _MOST_EXPERTS = 2048  # one warp holds a token's logits
 
 def can_route(x: Tensor, weight: Tensor, *, upcasts: bool = False) -> bool:
     """Whether a stock router's dtypes are known here. Autocast and mixed weights change them."""
-    if not use_kernel(x) or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+    if not use_kernel(x) or autocast_dtype(x) is not None:
         return False
     return upcasts or x.dtype == weight.dtype
 

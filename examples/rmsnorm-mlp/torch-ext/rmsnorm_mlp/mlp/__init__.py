@@ -2,11 +2,10 @@
 
 from typing import Optional
 
-import torch
 from torch import Tensor, nn
 
 from .._support import backend
-from .._support.runtime import is_plain_linear, needs_grad, opaque, use_kernel
+from .._support.runtime import autocast_dtype, is_plain_linear, needs_grad, opaque, use_kernel
 from .activation import activate
 from .reference import activation_name
 
@@ -44,7 +43,7 @@ def direct_tensors(
         and weight.is_contiguous()
         and (bias is None or bias.is_contiguous())
         and use_kernel(x, bias, scale)
-        and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+        and autocast_dtype(x) is None
     )
     return (weight, bias) if direct else None
 
