@@ -10,13 +10,13 @@ from torch import nn
 from transformers.activations import ACT2FN
 
 from ...compare.tensors import Tensors
-from ...compare.tolerance import Mismatch, distance
+from ...compare.tolerance import Mismatch, distance, largest
 
 Runner = Callable[[nn.Module], Tensors]
 Mistake = tuple[str, Callable[[nn.Module], object]]
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
-_NEAR_MISS = 1.1
+_NEAR_MISS = 2
 
 
 def diagnose(mismatch: Mismatch, stock: nn.Module, run: Runner) -> str:
@@ -38,7 +38,9 @@ def _by_pattern(mismatch: Mismatch) -> str:
         if first and lines[first:].all() and not wrong.any(axis)[:first].any():
             return f"only {noun} from {first} on are wrong: look at {cause}."
     factor = float((got * exact).sum() / exact.square().sum())
-    if got.numel() > 8 and abs(factor - 1) > 1e-3 and distance(got, exact * factor) <= 2 * bound:
+    # A factor has to explain most of the error, and values under the bound would fit any.
+    fits = distance(got, exact * factor) <= min(2 * bound, _error(mismatch) / 2)
+    if got.numel() > 8 and abs(factor - 1) > 1e-3 and fits and largest(exact) > bound:
         return f"every value is {factor:.4g} times too large: look at a divisor, a count or a sign."
     if _error(mismatch) < _NEAR_MISS * bound:
         return "unlucky rounding, this near the bound. A fault fails with another --seed too."
