@@ -44,6 +44,7 @@ _HEAD_DIMENSIONS = {"head size", "head count"}
 
 HEAD_COUNT = 4
 HEAD = 16
+SMALLEST_HEAD_PART = 8  # 16 bytes, as attention on a GPU can crash on a misaligned part
 HEADLESS_HIDDEN = 64
 FREE_HIDDEN = 48  # where the heads needn't add up to the hidden size, they don't
 FIRST_FEED_FORWARD = 96
@@ -157,7 +158,9 @@ class _Narrowing:
             None if keeps_size else strategy.head,
             None if keeps_count else strategy.head_count,
         )
-        self.head = min(head or self.true_head, self.true_head)
+        sizes = [size for key, size in part.items() if HEAD_SIZE.fullmatch(key) and is_count(size)]
+        least = SMALLEST_HEAD_PART * self.true_head // min(sizes, default=self.true_head)
+        self.head = min(max(head or self.true_head, least), self.true_head)
         self.heads = count or self.true_heads or HEAD_COUNT
 
         span, rest = divmod(self.true_heads * self.true_head, self.true_hidden or 1)

@@ -149,6 +149,13 @@ def test_a_table_of_rotary_factors_keeps_the_true_head_size(model_from):
     assert build_twin(source).model.model.layers[0].self_attn.head_dim == 96
 
 
+def test_each_part_of_a_head_stays_aligned_for_cudnn(model_from):
+    twin = build_twin(model_from("dots3_note_text")).model
+    blocks = [layer.self_attn for layer in twin.model.layers]
+    parts = {(b.qk_nope_head_dim, b.qk_rope_head_dim, b.v_head_dim) for b in blocks}
+    assert parts == {(16, 8, 16), (24, 8, 16)}
+
+
 def test_a_swapped_or_misread_weight_moves_the_logits(default):
     twin = build_twin(default)
     right = output(twin)
