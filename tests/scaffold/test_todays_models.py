@@ -4,7 +4,9 @@ import pytest
 from todays_configs import write_config
 
 import kernelgen
+from kernelgen.checks.harness import layer_trial
 from kernelgen.checks.runner import check_here
+from kernelgen.compare.tolerance import judge
 from kernelgen.core.project import open_project
 from kernelgen.loading.package import open_package
 from kernelgen.model import resolve_model
@@ -113,3 +115,20 @@ def test_a_layer_that_changes_as_it_runs_is_compared_like_for_like(model, tmp_pa
     only = ["logits", "float16", "launches"]
     results = check_here(open_package(root), resolve_model(model), only=only)
     assert [result.status for result in results] == ["passed"] * 3
+
+
+@pytest.mark.thorough
+def test_sdpas_own_rounding_for_a_lone_key_is_not_the_kernels_fault(tmp_path, monkeypatch):
+    """PyTorch's fused attention leaves noise in a gradient that is zero. Its maths path doesn't."""
+    model, keys = "gemma4_unified_text", []
+    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
+
+    def noting(got, *references):
+        if got["output"].shape[:2] == (1, 1):
+            keys.extend(t for name, t in got.items() if name.endswith("k_norm.weight"))
+        return judge(got, *references)
+
+    monkeypatch.setattr(layer_trial, "judge", noting)
+    (result,) = check_here(open_package(root), resolve_model(model), only=["float16"])
+    assert result.status == "passed"
+    assert keys and not any(gradient.any() for gradient in keys)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...compare.exact import in_float64
 from ...compare.routing import choices_of, following
@@ -23,7 +24,7 @@ from ...compare.tolerance import (
     require_usable,
 )
 from ...model.nested import map_tensors, tensors_in
-from .cases import MANY, LayerCase, by_size
+from .cases import MANY, ONE, LayerCase, by_size
 from .diagnosis import diagnose
 from .pairs import Arguments, Pair
 from .subject import Subject
@@ -102,7 +103,9 @@ class Trial:
         return Observed(results, given | _numbered("incoming gradient", incoming))
 
     def run_kernel(self, arguments: Arguments | None = None, *, call: Any = None) -> Observed:
-        with poisoned_memory():
+        # A lone key's gradient is zero. The noise that fused sdpa leaves there isn't the kernel's.
+        has_lone_key = self.case.grad and self.case.size == ONE
+        with poisoned_memory(), sdpa_kernel(SDPBackend.MATH) if has_lone_key else nullcontext():
             return self.run(self.kernel, arguments, call=call)
 
     def run_stock(self) -> Observed:
