@@ -1,6 +1,7 @@
 """`optimize` on audio, encoder, image-text, hybrid and mixture-of-experts models."""
 
 import pytest
+import torch
 from todays_configs import write_config
 
 import kernelgen
@@ -132,3 +133,12 @@ def test_sdpas_own_rounding_for_a_lone_key_is_not_the_kernels_fault(tmp_path, mo
     (result,) = check_here(open_package(root), resolve_model(model), only=["float16"])
     assert result.status == "passed"
     assert keys and not any(gradient.any() for gradient in keys)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+@pytest.mark.parametrize("model", ["bert", "bart"])
+def test_a_key_bias_whose_gradient_cancels_passes_with_extreme_values(model, tmp_path):
+    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
+    (result,) = check_here(open_package(root), resolve_model(model), only=["values"])
+    assert result.status == "passed"
