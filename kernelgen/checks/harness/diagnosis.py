@@ -16,7 +16,7 @@ Runner = Callable[[nn.Module], Tensors]
 Mistake = tuple[str, Callable[[nn.Module], object]]
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
-_NEAR_MISS = 2
+_NEAR_MISS = 1.9
 
 
 def diagnose(mismatch: Mismatch, stock: nn.Module, run: Runner) -> str:
