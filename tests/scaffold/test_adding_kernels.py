@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from fixtures import format1_project
+from fixtures import released_project
 
 import kernelgen
 from kernelgen.core.card import read_uses
@@ -73,7 +73,7 @@ def test_a_file_in_the_way_is_named(cli, project):
 
 @pytest.mark.thorough
 def test_a_format_1_project_builds_loads_and_takes_another_kernel(cli, tmp_path):
-    root = format1_project("fusion", tmp_path)
+    root = released_project(1, "fusion", tmp_path)
     assert "`kernelgen update` fixes wrong results" in cli("check", root, "--only", "logits").stderr
     assert "also updates" in cli("new", "rope", "--out", root).stderr
     project = open_project(root)
@@ -87,7 +87,7 @@ def test_a_format_1_project_builds_loads_and_takes_another_kernel(cli, tmp_path)
 
 @pytest.mark.thorough
 def test_an_old_project_whose_update_conflicts_takes_no_kernel(cli, tmp_path):
-    root = format1_project("norm", tmp_path)
+    root = released_project(1, "norm", tmp_path)
     layers = root / "torch-ext/rmsnorm/layers.py"
     layers.write_text(layers.read_text().replace("import norm", "import norm  # mine"))
     before = read_tree(root)

@@ -2,7 +2,7 @@ from pathlib import PurePosixPath
 from random import Random
 
 import pytest
-from fixtures import format1_project
+from fixtures import released_project
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -149,7 +149,7 @@ def test_imports_follow_a_move(path, before, after):
 @pytest.fixture(scope="module")
 def releases(tmp_path_factory, rmsnorm_project):
     """The same project, as 0.1.0 wrote it and as it is written today."""
-    old = format1_project("norm", tmp_path_factory.mktemp("old"))
+    old = released_project(1, "norm", tmp_path_factory.mktemp("old"))
     skipped = ("build/", "kernelgen.", "model-config", ".pytest_cache")
     trees = (read_tree(root) for root in (old, rmsnorm_project))
     return [{name: data for name, data in t.items() if not name.startswith(skipped)} for t in trees]

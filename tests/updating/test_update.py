@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from accuracy import DEVICE
-from fixtures import format1_project
+from fixtures import released_project
 from kernels import get_local_kernel
 from torch.autograd.functional import hessian
 from typer.testing import CliRunner
@@ -59,7 +59,9 @@ def unedited(tmp_path_factory):
 
     def update(kind):
         if kind not in results:
-            results[kind] = kernelgen.update(format1_project(kind, tmp_path_factory.mktemp(kind)))
+            results[kind] = kernelgen.update(
+                released_project(1, kind, tmp_path_factory.mktemp(kind))
+            )
         return results[kind]
 
     return update
@@ -67,7 +69,7 @@ def unedited(tmp_path_factory):
 
 def edited_project(kind, folder, updated):
     """Edit layers.py and a kernel in places that the templates haven't changed."""
-    root = format1_project(kind, folder)
+    root = released_project(1, kind, folder)
     sources = open_project(root).sources
     for path in (
         sources / "layers.py",
@@ -125,7 +127,7 @@ def test_a_second_run_changes_nothing(unedited):
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", [*KINDS, "several", "moved"])
 def test_what_0_1_0_wrote_is_known_to_the_byte(kind, tmp_path):
-    project = open_project(format1_project(kind, tmp_path))
+    project = open_project(released_project(1, kind, tmp_path))
     written = read_tree(project.root)
     del written["kernelgen.toml"], written["model-config.json"]
     assert format1.recover(project, read_project(project), project_model(project)).base == written
@@ -157,7 +159,7 @@ def test_a_conflict_is_named_and_stops_the_build_until_it_is_resolved(unedited, 
 
 @pytest.mark.thorough
 def test_what_push_saved_and_what_the_owner_appended_are_no_conflict(tmp_path):
-    root = format1_project("norm", tmp_path)
+    root = released_project(1, "norm", tmp_path)
     rewrite(root / "build.toml", "version = 1", "version = 2")
     rewrite(root / "build.toml", "[torch-", '[general.hub]\nrepo-id = "me/x"\n\n[torch-')
     for path in [*root.glob("*.md"), *root.rglob("*.py")]:
@@ -170,7 +172,7 @@ def test_what_push_saved_and_what_the_owner_appended_are_no_conflict(tmp_path):
 
 @pytest.mark.thorough
 def test_an_own_kernel_survives_with_the_files_that_its_owner_added(tmp_path):
-    root = format1_project("own", tmp_path)
+    root = released_project(1, "own", tmp_path)
     op = root / "torch-ext/my_op/my_op"
     (op / "blocks.py").write_text("from ..launch import cdiv\n\nCOUNT = cdiv(5, 2)\n")
     (op / "table.bin").write_bytes(b"\xff\0")
@@ -188,7 +190,7 @@ def test_an_own_kernel_survives_with_the_files_that_its_owner_added(tmp_path):
 
 @pytest.mark.thorough
 def test_a_finished_own_kernel_stays_the_owners_and_gains_second_derivatives(tmp_path):
-    root = format1_project("own", tmp_path)
+    root = released_project(1, "own", tmp_path)
     op = root / "torch-ext/my_op/my_op"
     rewrite(op.parent / "layers.py", "self.act_fn(", "my_op(")
     rewrite(op.parent / "layers.py", "my_op(down_proj)", "down_proj")
@@ -226,7 +228,7 @@ def test_a_project_of_today_is_up_to_date_and_keeps_its_edits(name, tmp_path):
 
 @pytest.mark.thorough
 def test_an_edit_that_needs_a_name_that_is_gone_is_reported(tmp_path):
-    root = format1_project("norm", tmp_path)
+    root = released_project(1, "norm", tmp_path)
     layers = root / "torch-ext/rmsnorm/layers.py"
     mine = "def mine(x):\n    return norm(x, None, None, 1e-6)\n\n\n"
     rewrite(layers, "class CustomRMSNormLayout", f"{mine}class CustomRMSNormLayout")
