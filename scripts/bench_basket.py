@@ -1,24 +1,19 @@
 """Time what `optimize` writes for the configs in scripts/basket, as docs/performance.md reports it.
 
-    python scripts/bench_basket.py run FOLDER [CONFIG...] [--only WORKLOAD]... [--merge-weights]
+    python scripts/bench_basket.py run FOLDER [CONFIG...] [--only WORKLOAD]...
     python scripts/bench_basket.py report FOLDER [--chart FILE]
 
 `run` needs a GPU, and saves a file for each config. `report` prints them as one Markdown table.
-With `--merge-weights`, `run` also prints the gains over it in pairs of calls, one straight after
-the other, which cancels a noisy host's drift.
 """
 
 import argparse
 import json
 import logging
-import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
-import torch
 from matplotlib.figure import Figure as Canvas
 
 import kernelgen
@@ -41,10 +36,8 @@ from kernelgen.workflows.optimize import LOSS, choose_kernels
 
 BASKET = {path.stem: path for path in sorted(Path(__file__).with_name("basket").glob("*.json"))}
 BATCH = 2  # so that the 8B config trains on an 80 GB card
-FEWEST_PAIRS, PAIRS_SECONDS = 8, 6
-MERGED, TRAIN = "--merge-weights", "--train"
-COLUMNS = {"stock": "Stock", "Liger": "Liger", MERGED: f"`{MERGED}`"}
-COLUMNS |= {"kernel": "`optimize`", TRAIN: "With `--train`"}
+TRAIN = "--train"
+COLUMNS = {"stock": "Stock", "Liger": "Liger", "kernel": "`optimize`", TRAIN: "With `--train`"}
 LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 TITLES = {
     "generate": "generate",
@@ -55,20 +48,15 @@ TITLES = {
 }
 
 
-def write_packages(
-    config: Path, folder: Path, flags: Sequence[str]
-) -> tuple[ModelSource, dict[str, Package]]:
-    """What `optimize` writes by default, as "kernel", and with each of `flags`."""
+def write_packages(config: Path, folder: Path) -> tuple[ModelSource, dict[str, Package]]:
+    """What `optimize` writes by default, as "kernel", and with `--train`."""
     empty = start_draft(find_destination(folder, "basket", ProjectOptions(config)))
-    drafts = {"kernel": choose_kernels(empty, train=False, timed=False, merge_weights=False)[0]}
-    if MERGED in flags:
-        drafts[MERGED] = choose_kernels(empty, train=False, timed=False, merge_weights=True)[0]
-    if TRAIN in flags:
-        try:
-            loss = [recipe for recipe in recipes() if recipe.name == LOSS]
-            drafts[TRAIN] = drafts["kernel"].with_kernel(loss, Request())
-        except Refused as refusal:
-            print(refusal.message)
+    drafts = {"kernel": choose_kernels(empty, train=False, timed=False)[0]}
+    try:
+        loss = [recipe for recipe in recipes() if recipe.name == LOSS]
+        drafts[TRAIN] = drafts["kernel"].with_kernel(loss, Request())
+    except Refused as refusal:
+        print(refusal.message)
 
     def written(name: str, draft: Draft) -> Package:
         root = folder / name.lstrip("-")
@@ -89,42 +77,19 @@ def load(source: ModelSource, packages: dict[str, Package], gpu: Gpu) -> Contend
 def cases(models: Contenders, only: Sequence[str], gpu: Gpu) -> Iterator[Case]:
     for workload in only:
         if workloads.applies(workload, models.stock):
-            variants = {
-                n: m for n, m in models.variants.items() if n != TRAIN or workload == "train"
-            }
+            variants = models.variants if workload == "train" else {}
             gpu.release()
             yield workloads.time_workload(workload, gpu, replace(models, variants=variants), ())
 
 
-def run(folder: Path, name: str, only: Sequence[str], flags: Sequence[str], gpu: Gpu) -> None:
+def run(folder: Path, name: str, only: Sequence[str], gpu: Gpu) -> None:
     results = Results(True, "", name, gpu.name, versions(), (), ())
     with tempfile.TemporaryDirectory() as scratch:
-        models = load(*write_packages(BASKET[name], Path(scratch), flags), gpu)
+        models = load(*write_packages(BASKET[name], Path(scratch)), gpu)
         for case in cases(models, only, gpu):
             print(name, one_line_summary(case), flush=True)
             results = replace(results, cases=(*results.cases, case))
             (folder / f"{name}.json").write_text(json.dumps(asdict(results)))
-        for line in pairs(models, only, gpu) if MERGED in flags else ():
-            print(name, line, flush=True)
-
-
-def pairs(models: Contenders, only: Sequence[str], gpu: Gpu) -> Iterator[str]:
-    """For each workload that the host may limit: the gain over merged weights, with quartiles."""
-    sizes = {"batch": BATCH, "tokens": workloads.SIZES.sequence}
-    makers = {
-        "generate": partial(workloads.generate_call, tokens=workloads.SIZES.generated),
-        "prefill": partial(workloads.prefill_call, **sizes),
-        "train": partial(workloads.training_step, **sizes),
-    }
-    for workload, make in makers.items():
-        if workload in only and workloads.applies(workload, models.stock):
-            with gpu.timing(), torch.set_grad_enabled(workload == "train"):
-                calls = [make(model.eval()) for model in (models.kernel, models.variants[MERGED])]
-                gpu.wall_time(calls)
-                count = max(FEWEST_PAIRS, int(PAIRS_SECONDS / gpu.wall_time(calls)))
-                times = [[gpu.wall_time([call]) for call in calls] for _ in range(count)]
-            low, gain, high = statistics.quantiles(merged / ours for ours, merged in times)
-            yield f"{TITLES[workload]}: {gain:.2f}x ({low:.2f} to {high:.2f}), {count} pairs"
 
 
 def rows_of(results: Results) -> Iterator[tuple[str, str, dict[str, float]]]:
@@ -201,7 +166,6 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("configs", nargs="*", default=list(BASKET))
     parser.add_argument("--only", action="append", choices=MODEL_WORKLOADS)
-    parser.add_argument(MERGED, action="store_true", help="time that selection of kernels too")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_intermixed_args()
     if arguments.what == "report":
@@ -214,9 +178,8 @@ def main() -> None:
     logging.getLogger("kernels").setLevel(logging.ERROR)
     workloads.SIZES = workloads.Sizes(batch=BATCH)
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    flags = [TRAIN, *[MERGED] * arguments.merge_weights]
     for name in arguments.configs:
-        run(arguments.folder, name, arguments.only or EAGER_WORKLOADS, flags, find_gpu())
+        run(arguments.folder, name, arguments.only or EAGER_WORKLOADS, find_gpu())
 
 
 if __name__ == "__main__":

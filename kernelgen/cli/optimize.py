@@ -24,12 +24,6 @@ def optimize(
     inputs: Inputs = None,
     trust_remote_code: TrustRemoteCode = False,
     train: Train = False,
-    merge_weights: Annotated[
-        bool,
-        typer.Option(
-            "--merge-weights", help="Merge projections, under new names, and fuse no whole layer."
-        ),
-    ] = False,
     verbose: Annotated[
         bool,
         typer.Option(
@@ -40,12 +34,7 @@ def optimize(
     """Write, check and time one package with every kernel that fits a model."""
     with progress_bar():
         result = kernelgen.optimize(
-            model,
-            out=out,
-            inputs=inputs,
-            train=train,
-            merge_weights=merge_weights,
-            trust_remote_code=trust_remote_code,
+            model, out=out, inputs=inputs, train=train, trust_remote_code=trust_remote_code
         )
     if verbose:
         from ..benchmark.table import table

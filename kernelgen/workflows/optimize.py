@@ -48,7 +48,6 @@ def optimize(
     *,
     out: StrPath | None = None,
     train: bool = False,
-    merge_weights: bool = False,
     trust_remote_code: bool = False,
     inputs: StrPath | None = None,
 ) -> Optimized:
@@ -56,7 +55,6 @@ def optimize(
 
     With a GPU it is timed too, and kernels that are no faster than stock are left out.
     `train` adds the fused loss, which saves most of a training step's memory.
-    `merge_weights` takes the kernels that merge projections, in place of one for the whole layer.
     """
     options = ProjectOptions(model, trust_remote_code=trust_remote_code, inputs=inputs)
     name = _project_name(str(model))
@@ -70,9 +68,7 @@ def optimize(
     has_gpu = torch.cuda.is_available()
     with warm_worker() as worker:
         worker.start()  # it does its imports while the kernels are written
-        draft, dropped = choose_kernels(
-            empty, train=train, timed=has_gpu, merge_weights=merge_weights
-        )
+        draft, dropped = choose_kernels(empty, train=train, timed=has_gpu)
         written = draft.write()
         report = check_with_weights(
             written.root, empty.facts.source, trust_remote_code=trust_remote_code
@@ -85,15 +81,14 @@ def optimize(
     return Optimized(written.root, written.layers, dropped, str(snippet), report, speed)
 
 
-def choose_kernels(
-    empty: Draft, *, train: bool, timed: bool, merge_weights: bool = False
-) -> tuple[Draft, dict[str, str]]:
+def choose_kernels(empty: Draft, *, train: bool, timed: bool) -> tuple[Draft, dict[str, str]]:
     """A draft with the kernels to write, and the reason for each that was left out."""
     offered = [c for c in candidates(empty.facts) if c.recipe and c.recipe.name != LOSS]
     layers = [c for c in offered if c.recipe and c.recipe.name == LAYER]
-    offered = [c for c in offered if c not in layers]
-    if not merge_weights:
-        offered = [*layers, *(_with_stock_names(c) for c in offered if not c.request.chain)]
+    parts = [
+        c for c in offered if c not in layers and not c.request.chain
+    ]  # a fusion moves weights
+    offered = [*layers, *map(_with_stock_names, parts)]
     draft, chosen = _fill(empty, offered)
     draft, derived = _fill(draft, list(left_to_derive(draft)))
     chosen |= derived

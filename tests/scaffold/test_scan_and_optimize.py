@@ -67,25 +67,19 @@ def test_the_readmes_first_command_passes(tmp_path):
     assert done.returncode == 0 and "Proved" in done.stdout, done.stdout + done.stderr
 
 
-MERGED = {
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "phi3"], "norm-mlp attention rmsnorm"),
-    **dict.fromkeys(["gemma2", "gemma3_text"], "norm-mlp attention rmsnorm"),
-    "gemma3": "norm-mlp attention rmsnorm layernorm",  # its vision tower has LayerNorms
-    "olmo2": "gated-mlp attention rmsnorm",
-    "qwen3_moe": "attention moe-experts rmsnorm",
-    "gpt2": "norm-mlp layernorm",
+BESIDE_THE_LAYER = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "phi3"], "rmsnorm"),
+    **dict.fromkeys(["gemma2", "gemma3_text", "olmo2"], "rmsnorm"),
+    "gemma3": "rmsnorm layernorm",  # its vision tower has LayerNorms
+    "qwen3_moe": "moe-experts rmsnorm",
+    "gpt2": "layernorm",
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("merge_weights", [False, True])
-@pytest.mark.parametrize("model", MERGED)
-def test_optimize_on_the_common_architectures(model, merge_weights, tmp_path):
-    result = kernelgen.optimize(model, out=tmp_path, merge_weights=merge_weights)
+@pytest.mark.parametrize("model", BESIDE_THE_LAYER)
+def test_optimize_on_the_common_architectures(model, tmp_path):
+    result = kernelgen.optimize(model, out=tmp_path)
     assert not result.report.with_status("failed")
-    expected = set(MERGED[model].split())
-    if not merge_weights:
-        expected = expected - {"norm-mlp", "gated-mlp", "attention"} | {"decoder-layer"}
     recipes = {kernel.recipe for kernel in open_project(tmp_path).kernels}
-    assert recipes - {"derived"} == expected
-    assert ("decoder-layer" in recipes) != merge_weights
+    assert recipes - {"derived"} == {"decoder-layer", *BESIDE_THE_LAYER[model].split()}
