@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-_KERNELGEN = Path(__file__).parents[1]
-RECIPES = _KERNELGEN / "recipes"
-PROJECT_TEMPLATE = _KERNELGEN / "templates" / "project"
-PACKAGE_TEMPLATE = _KERNELGEN / "templates" / "package"
+from .. import templates
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+PROJECT_TEMPLATE = Path(*templates.__path__, "project")
+PACKAGE_TEMPLATE = Path(*templates.__path__, "package")

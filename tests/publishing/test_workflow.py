@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 PATH = Path(".github/workflows/kernel.yml")
-TEMPLATE = Path(__file__).parents[2] / "kernelgen/templates/project/{{cookiecutter.name}}" / PATH
+TEMPLATE = Path(__file__).parents[2] / "templates/project/{{cookiecutter.name}}" / PATH
 STEPS = {
     step.get("name"): step
     for step in yaml.safe_load(TEMPLATE.read_text())["jobs"]["kernel"]["steps"]

@@ -81,7 +81,7 @@ def match_experts(facts: Facts, block: type[nn.Module]) -> Experts:
     everywhere = [*modules, *(facts.modules[path] for path in facts.paths_by_class[cls])]
     gates = [find_gate(module) for module in everywhere]
     if None not in gates:
-        return Experts(name, cls, gates[0], None)  # type: ignore[arg-type]
+        return Experts(name, cls, gates[0], None)
     odd = everywhere[gates.index(None)]
     own = derive_gate(odd)
     pairing = ("interleaved" if own.interleaved else "halves") if odd.has_gate else None
