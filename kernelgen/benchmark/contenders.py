@@ -86,7 +86,7 @@ def has_examples(model: PreTrainedModel) -> bool:
 
 
 def random_weights(source: ModelSource, device: torch.device) -> dict[str, Tensor]:
-    """Values that keep a deep model's activations in range, with no gain left at one."""
+    """Weights that keep a deep model's activations in range. Norm weights are random too."""
     generator = torch.Generator(device).manual_seed(0)
     weights = {}
     skeleton = on_meta(source.model_class, source.config)
@@ -99,7 +99,7 @@ def random_weights(source: ModelSource, device: torch.device) -> dict[str, Tenso
             weight.uniform_(0.7, 1.3, generator=generator)
             weight -= _adds_one(skeleton.get_submodule(name.rpartition(".")[0]))
         else:
-            # At full strength, stock Qwen3.5 in bfloat16 is 10% from its own float32 logits.
+            # Small mixer weights: otherwise stock Qwen3.5's bfloat16 logits are 10% off float32's.
             gain = 0.15 if name.startswith(mixers) else 0.5
             weight.normal_(std=gain * max(weight.shape[-1], 1) ** -0.5, generator=generator)
         weights[name] = weight
@@ -115,7 +115,7 @@ def _is_mixer(module: nn.Module) -> bool:
 
 
 def _adds_one(module: nn.Module) -> int:
-    """1 for a norm that scales by `1 + weight`. With gains of two, Gemma's attention is chaotic."""
+    """1 if a norm scales by `1 + weight`. Scales near two would make Gemma's attention chaotic."""
     if list(module.children()):
         return 0
     zeros = {name: torch.zeros(weight.shape) for name, weight in module.named_parameters()}
@@ -130,7 +130,7 @@ def _adds_one(module: nn.Module) -> int:
 def model_inputs(
     model: PreTrainedModel, batch: int, tokens: int, media: bool = False
 ) -> dict[str, Tensor]:
-    """Text alone for a model whose main input is text, unless `media` asks for its towers'."""
+    """Random inputs. A text model gets an image or audio too only if `media` is true."""
     if model not in _feeds and (media or model.main_input_name != "input_ids"):
         _feeds[model] = find_feed(model, TYPICAL)
     feed = _feeds.get(model) or text_feed(model)

@@ -1,4 +1,4 @@
-"""The card and its clocks. Nothing else in this package touches CUDA's timers or graphs."""
+"""The GPU and its timers. Nothing else in this package touches CUDA's timers or graphs."""
 
 import gc
 import os
@@ -51,9 +51,9 @@ class Gpu:
     def timing(self) -> Iterator[None]:
         """Warm up, capture and time inside this block.
 
-        The default stream can't be captured, and autograd and cuBLAS remember the stream that they
-        first ran on, so all three share one. No graph is freed inside: that would void a capture
-        under way, and can take along the cuBLAS workspace that the other graphs use.
+        All three steps share one side stream: the default stream can't be captured, and autograd
+        and cuBLAS remember the stream that they first ran on. No graph is freed inside, as that
+        would invalidate a running capture, and can free the cuBLAS workspace of the other graphs.
         """
         collecting = gc.isenabled()
         gc.disable()
@@ -76,8 +76,8 @@ class Gpu:
 
     def capture(self, calls: Sequence[Call], count: int) -> Graph:
         """A graph of `count` calls, taken in turn. Each keeps an output buffer of its own."""
-        # A capture that fails half way leaves the allocator and the generator capturing, so a
-        # call that waits for the device has to raise before one begins.
+        # A failed capture leaves the allocator and the random generator in capture mode. So try
+        # the call first, and raise here if it synchronises with the host.
         with _waiting_forbidden():
             calls[0]()
         graph = torch.cuda.CUDAGraph()

@@ -57,7 +57,7 @@ def time_layer(
         Entrant("kernel", "kernel", partial(calls, kernel)),
     ]
     if "compile" in peers:
-        torch.compiler.reset()  # or the ninth shape would silently run in eager
+        torch.compiler.reset()  # past Dynamo's recompile limit, it would silently run eagerly
         compiled = torch.compile(_run, dynamic=False)
         make = partial(calls, stock, lambda steps: [partial(compiled, steps)])
         entrants.append(Entrant("torch.compile", "peer", make))
@@ -93,7 +93,7 @@ class _Problem:
     def call(
         self, steps: Steps, wrap: Callable[[Steps], Steps] = list, dtype: torch.dtype | None = None
     ) -> Call:
-        """A call with inputs and weights of its own. Liger, for one, overwrites a gradient."""
+        """A call on its own copy of the tensors, since a peer such as Liger overwrites some."""
         steps = copy.deepcopy(steps, {id(value): value for value in self.shared})
         modules = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))
         args, kwargs = _mapped(self.arguments, lambda t: t.to(dtype or t.dtype, copy=True))

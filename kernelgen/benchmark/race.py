@@ -1,4 +1,4 @@
-"""One case: every entrant is verified and warmed up, and then they are timed in turns."""
+"""Timing one case. Each entrant (stock, kernel or peer) is verified, then all take turns."""
 
 import logging
 import math
@@ -35,7 +35,7 @@ class Entrant:
     make: Callable[[], Sequence[Call]]  # the same work, once for each set of buffers
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     probe: Call | None = None  # what to verify, when it isn't the timed call's own result
-    scale: float = 1.0  # multiplies a limit's time, as when it stands for both passes
+    scale: float = 1.0  # multiplies a roofline baseline's time, such as by 3 for backward
     held_bytes: int = 0  # added to the peak memory, such as a model's weights
 
 

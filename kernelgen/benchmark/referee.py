@@ -19,7 +19,8 @@ class WrongResult(Exception):
 class Referee:
     """The first result that it verifies must be stock's, which sets the bounds for the others.
 
-    A whole model has no `exact` result, so its results get only the outer limit against stock's.
+    A whole model has no float32 `exact` result, so it is compared with stock's, within a loose
+    fixed limit.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# "kernel" is this project, "stock" is the model as it comes, and a "limit" computes nothing useful.
+# "kernel" is this project, "stock" is the model as it comes, and a "limit" is a roofline baseline.
 Role = Literal["kernel", "stock", "peer", "limit"]
 Clock = Literal["device", "wall"]
 

@@ -27,7 +27,7 @@ def save(project: Project, results: Results) -> None:
     before = {path.name: path.read_bytes()} if path.exists() else {}
     earlier = _read(path)
     if earlier and _conditions(earlier) == _conditions(results):
-        # A case that couldn't run may lack the title under which a good run would replace it.
+        # Drop cases that couldn't run: their titles can differ, so a good run wouldn't replace one.
         kept = [case for case in earlier.cases if not (case.failure or case.failed("stock"))]
         results = with_cases(replace(results, cases=tuple(kept)), results.cases)
     text = json.dumps(asdict(results), indent=2) + "\n"

@@ -41,7 +41,7 @@ SIZES = Sizes()
 
 
 def applies(workload: str, model: PreTrainedModel) -> bool:
-    """Any model has a forward pass, and a masked LM a loss. The rest is a decoder's work."""
+    """Every model runs prefill, and a masked LM trains too. The rest need a decoder-only model."""
     if workload == "train" and type(model).__name__.endswith("ForMaskedLM"):
         return True
     return workload == "prefill" or (model.can_generate() and not model.config.is_encoder_decoder)
@@ -100,7 +100,7 @@ def _time_generate(workload: str, gpu: Gpu, models: Contenders) -> Case:
     call = partial(generate_call, tokens=tokens, cache=cache)
 
     def probe(model: PreTrainedModel) -> Tensor:
-        # Random weights leave near ties, so right models would choose different tokens.
+        # Force the tokens: random weights give near ties, which correct models break differently.
         generate = call(model, output_logits=True, return_dict_in_generate=True)
         return generate(prefix_allowed_tokens_fn=lambda _, ids: [len(ids) % 7]).logits[-1]
 

@@ -11,7 +11,7 @@ from ..core.errors import UsageError
 from ..core.files import Files, read_tree, write_tree
 from .variant import Variant
 
-_OUR_ID = re.compile(r"_\w+_[0-9a-f]{16}")  # kernel-builder's ends in a git revision
+_OUR_ID = re.compile(r"_\w+_[0-9a-f]{16}")  # kernel-builder's ids end in a git revision
 
 
 def replace_build(root: Path, variants: Sequence[Variant]) -> bool:

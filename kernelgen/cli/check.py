@@ -105,13 +105,13 @@ def _briefly(report: "Report") -> list["CheckResult"]:
 
 
 def by_reason(results: Iterable["CheckResult"]) -> list[list["CheckResult"]]:
-    """The results that say the same, together. One fault often fails many checks."""
+    """Group the results that give the same reason, since one fault often fails many checks."""
     same: dict[tuple[str, ...], list[CheckResult]] = {}
     for result in results:
         if result.detail.startswith(NEEDS_GPU):
             result = replace(result, detail=f"{NEEDS_GPU}.")
         lines = [line for line in result.detail.splitlines() if not line.startswith("Replay: ")]
-        has_case = result.status == "failed" and len(lines) > 2  # then the fault and its cause
+        has_case = result.status == "failed" and len(lines) > 2  # line one names the case
         same.setdefault((result.status, *lines[has_case:]), []).append(result)
     return list(same.values())
 

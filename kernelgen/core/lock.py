@@ -28,8 +28,9 @@ class Lock:
     template: Files = field(default_factory=dict)
     # What `kernelgen derive` wrote from the owner's reference. An update leaves these alone.
     derived: Files = field(default_factory=dict)
-    # The files with the package's interface, from before an update that conflicted or changed it.
-    # Each name starts with the package's version then, as in `v1/layers.py`.
+    # The files that defined the package's interface before an update that conflicted or changed
+    # it, so that a later `update` can still say whether the version can stay. Each name starts
+    # with the package's version at that time, as in `v1/layers.py`.
     previous: Files = field(default_factory=dict)
 
     def dump(self) -> bytes:

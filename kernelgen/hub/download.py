@@ -1,4 +1,4 @@
-"""Fetching a published package, to check it or to load it. Without a network, a cache serves."""
+"""Fetching a published package, to check it or to load it. Offline, a cached copy is used."""
 
 import logging
 from contextlib import suppress

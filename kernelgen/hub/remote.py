@@ -170,7 +170,7 @@ class Remote:
         except HubError as error:
             if error.status != 409:
                 raise
-            if self.branches().get(branch) != at.sha:  # if it is there, an earlier try created it
+            if self.branches().get(branch) != at.sha:  # if equal, an earlier try created it
                 raise Conflict(self.repo_id, branch) from error
 
     def delete_branch(self, branch: str) -> None:

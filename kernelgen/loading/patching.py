@@ -87,7 +87,7 @@ def isolated(uses: Sequence[Use] = ()) -> Iterator[None]:
 
 
 class LocalKernelConfig(KernelConfig):
-    """Loads a local package on any device. The stock class can't, nor load a local Layout."""
+    """Loads a local package on any device, with its Layouts. The stock class can do neither."""
 
     def __init__(self, package: Package, mode: Mode, keep_defaults: bool = False) -> None:
         if ":" in str(package.root):
@@ -105,7 +105,7 @@ class LocalKernelConfig(KernelConfig):
         self.store_registered_layer_names(model)
         names = set(self.registered_layer_names.values())
         for key in self.kernel_mapping:
-            if key not in names and not self.generated:  # then the key was probably typed
+            if key not in names and not self.generated:  # probably a mistake in --use
                 raise ValueError(_unknown_layer_name(key, names, model))
         super().sanitize_kernel_mapping(model)
 

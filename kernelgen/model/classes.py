@@ -74,7 +74,7 @@ def custom_class(auto_map: Mapping[str, str], architectures: list[str]) -> str |
 
 
 def types_by_class() -> dict[str, str]:
-    """The model type of each class that an Auto class loads. Of several, the plainest name."""
+    """The model type of each class that an Auto class loads. Of several, the shortest name."""
     types = {kind for names in AUTO_CLASSES.values() for kind in names}
     longest_first = sorted(types, key=lambda kind: (len(kind), kind), reverse=True)
     return {name: kind for kind in longest_first for name, _ in _known(kind)}

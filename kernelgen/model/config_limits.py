@@ -68,7 +68,7 @@ def _counted_by(key: str) -> str | None:
 
 
 def module_counter(name: str) -> Callable[..., None]:
-    """A hook for each new module, since counts that are each within a limit can multiply."""
+    """A hook that limits the total of modules: counts within their own limits can multiply."""
     made = itertools.count(1)
 
     def count(*_: object) -> None:

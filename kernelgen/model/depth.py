@@ -20,7 +20,7 @@ FIRST_LAYERS = re.compile(r"first_k_dense_replace|num_dense_(layers|blocks)|max_
 LAST_LAYERS = re.compile(r"num_kv_shared_layers")
 BACKBONE_STAGES = ("stage_names", "out_features", "out_indices")  # derived from the count
 POSITION = re.compile(r".*(layer_?(idx|id|index|num|number)|block_(idx|id|index))")
-# An attribute with more values than this is a function of depth, not a mark of a kind.
+# An attribute with more distinct values than this varies with depth, and defines no layer kind.
 MOST_KINDS = 4
 _CONFIG = "<config>"  # in place of a path, for what only the config says about a layer
 
@@ -36,17 +36,17 @@ class Stack:
     paths: tuple[str, ...]  # of the module lists that hold them
     layers: tuple[Traits, ...]
     needed: tuple[int, ...]
-    runs: bool  # the main part; a tower's layers need only be built alike
+    runs: bool  # True for the main model. A tower's layers need only match in structure
 
     def choices(self) -> tuple[tuple[int, ...], ...]:
-        """Layers to keep, fewest first. A rule such as "every fourth layer" needs a whole run."""
+        """Sets of layers to try, fewest first. "Every fourth layer" needs consecutive layers."""
         count, last = len(self.layers), self.needed[-1]
         with_final = sorted({*self.needed, count - 1})
         runs = (last + 1, min(2 * last + 4, count), count)
         return self.needed, tuple(with_final), *(tuple(range(run)) for run in runs)
 
     def shown_by(self, model: nn.Module, kept: Sequence[int]) -> bool:
-        """Whether the layers of `model` are, but for their sizes, the layers `kept`."""
+        """Whether the layers of `model` match the true layers `kept`, apart from their sizes."""
         lists = [model.get_submodule(path) for path in self.paths]
         if any(len(layers) != len(kept) for layers in lists):
             return True  # the field doesn't count these after all
@@ -81,7 +81,7 @@ def find_stacks(
                 if _is_per_layer(key, value, count):
                     for traits, item in zip(layers, value, strict=True):
                         traits[_CONFIG, key] = repr(item)
-                elif where != main and _is_indices(key, value):  # such as those that are tapped
+                elif where != main and _is_indices(key, value):  # such as feature layers
                     for index, traits in enumerate(layers):
                         traits[_CONFIG, key] = index in value
             stacks.append(
@@ -154,7 +154,7 @@ def _traits(lists: Sequence[nn.ModuleList], index: int) -> Traits:
     for number, layers in enumerate(lists):
         for path, module in layers[index].named_modules(prefix=str(number)):
             if re.search(r"\.[1-9]\d*\b", path):
-                continue  # of a list, such as experts, a twin has fewer, and the first shows all
+                continue  # look only at a list's first item: a twin has fewer experts, say
             traits[path, "class"] = type(module).__name__
             for name, value in vars(module).items():
                 plain = value is None or isinstance(value, int | float | str)
@@ -182,7 +182,7 @@ def _values(layers: Sequence[Traits]) -> dict[tuple[str, str], set[Hashable]]:
 
 
 def _cover(layers: Sequence[Traits]) -> tuple[int, ...]:
-    """The first layer of each kind, and two values of whatever changes with depth."""
+    """The first layer of each kind, and enough to show two values of what varies with depth."""
     gradual = {key for key, seen in _values(layers).items() if len(seen) > MOST_KINDS}
     firsts: dict[Hashable, int] = {}
     for index, traits in enumerate(layers):

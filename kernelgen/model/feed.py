@@ -18,8 +18,8 @@ from .vocabulary import ordinary_tokens
 Inputs = dict[str, Tensor]
 
 MOST_PLACES = 4096
-_FIRST_PLACES = 2  # some models take a lone place for one that they have to expand
-_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # 1 at the places of an image
+_FIRST_PLACES = 2  # placeholder tokens to try first; some models would expand a single one
+_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # 1 at an image's placeholder tokens
 
 
 class Unfit(Exception):
@@ -33,7 +33,7 @@ class Feed:
     media: tuple[Medium, ...] = ()
     needs_media: bool = False
     token_types: tuple[str, ...] = ()
-    examples: Mapping[str, Tensor] | None = None  # the user's, in place of all that
+    examples: Mapping[str, Tensor] | None = None  # the user's inputs, which replace the rest
 
     def inputs(self, batch: int, tokens: int, seed: int, media: bool = True) -> Inputs:
         if self.examples is not None:
@@ -53,7 +53,7 @@ class Feed:
         image = next((m for m in self.media if m.kind == "image" and m.argument in inputs), None)
         if image and image.token is not None:
             inputs |= dict.fromkeys(self.token_types, (texts["input_ids"] == image.token).long())
-        return inputs | texts  # labels are made from the last
+        return inputs | texts  # token ids go last: labels are made from the last input
 
 
 def arguments_of(model_class: type[PreTrainedModel]) -> Mapping[str, inspect.Parameter]:
@@ -77,11 +77,11 @@ def text_feed(model: PreTrainedModel) -> Feed:
 
 
 def find_feed(model: PreTrainedModel, extent: Extent = SMALL) -> Feed:
-    """As much as `model` is seen to run on. If that is nothing, raises what the model raised."""
+    """Every kind of input that `model` runs on. If there is none, raises the model's error."""
     feed, failure = text_feed(model), None
     try:
         output_on(model, feed.inputs(2, 7, 0))
-    except RuntimeError:  # torch's, so the sizes don't fit, and more inputs wouldn't help
+    except RuntimeError:  # a size mismatch in torch, which more inputs wouldn't fix
         raise
     except Exception as error:  # a model's code can raise anything for a missing input
         failure = error
@@ -153,10 +153,10 @@ def _with_medium(
 
 
 def _places_suggested(message: str) -> list[int]:
-    """A model that is given too few places says how many features it has, in all or for one."""
+    """Placeholder counts to try, from the number of features in the model's error message."""
     if not re.search("token|place", message):
         return []
     numbers = [int(number) for number in re.findall(r"\d+", message)][-1:]
-    # Some count images, not features. Then there are as many as patches, merged or not.
+    # The number may be for the batch of two, or count images. So try usual patch counts too.
     counts = [*(count for number in numbers for count in (number // 2, number)), 4, 16, 1]
     return [n for n in dict.fromkeys(counts) if 0 < n <= MOST_PLACES and n != _FIRST_PLACES]

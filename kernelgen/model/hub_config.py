@@ -52,7 +52,7 @@ def repo_of_url(url: str) -> str:
 
 
 def fetch_config(repo: str, *, hint: str = "") -> Path:
-    """The config of `repo`. If the Hub won't give it, a cached one serves, as in Transformers."""
+    """The config of `repo`. If the Hub won't give it, a cached one is used, as in Transformers."""
     doing = f"fetch the config of {repo}"
     try:
         # The download would retry a dead network for half a minute, so probe it once first.

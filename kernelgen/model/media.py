@@ -29,7 +29,7 @@ Arguments = Mapping[str, inspect.Parameter]
 
 
 class Extent(NamedTuple):
-    """How large a medium is made, where the config leaves that open. The first that runs counts."""
+    """Sizes to try for an image or a clip, where the config gives none."""
 
     patches_a_side: int
     samples: tuple[int, ...]
@@ -47,8 +47,8 @@ class Medium:
     argument: str
     shape: Shape
     companions: Mapping[str, Tensor]  # its grid, its size, its mask
-    token: int | None = None  # holds its place in the text
-    places: int = 0
+    token: int | None = None  # the id of its placeholder token in the text
+    places: int = 0  # how many placeholder tokens it takes
 
     @property
     def kind(self) -> str:

@@ -1,4 +1,4 @@
-"""Building and running throwaway models without a trace."""
+"""Building and running throwaway models, with no warnings and no change to the random state."""
 
 import copy
 import random

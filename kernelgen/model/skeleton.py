@@ -27,7 +27,7 @@ class Skeleton:
 
 
 def build_skeleton(source: ModelSource) -> Skeleton:
-    # Only a first build tells which classes there are to listen to.
+    # Build twice: the first build finds the classes whose `__init__` calls the second records.
     classes = {type(module) for module in true_size_model(source).modules()}
     with _recording(classes):
         model = true_size_model(source)

@@ -27,7 +27,7 @@ from .width import STRATEGIES, TOWERS, Asked, Dimension, Strategy, Towers, hidde
 
 MOST_NUMBERS = 60_000_000
 MOST_NUMBERS_AT_ASKED_WIDTH = 400_000_000
-# Sizes to leave true, when no twin runs without them, or example inputs have them.
+# Sizes to leave unshrunk, tried in order, when no twin runs otherwise or example inputs need them.
 _KEPT: tuple[tuple[Dimension, ...], ...] = ((), ("inner sizes",), ("vocabulary",))
 _KEPT_FOR_EXAMPLES: tuple[tuple[Dimension, ...], ...] = (
     ("vocabulary",),
@@ -45,7 +45,7 @@ class Twin:
     depth: Depth = ()
     towers: Towers = TOWERS[0]
     examples: Inputs | None = None
-    kept: frozenset[Dimension] = frozenset()  # true, as the examples need them
+    kept: frozenset[Dimension] = frozenset()  # the dimensions that aren't shrunk
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -71,7 +71,7 @@ class Twin:
         return tuple(p for p in idle if not any(p.startswith(f"{outer}.") for outer in idle))
 
     def inputs(self, batch: int = 2, tokens: int = 7, seed: int = 0, media: bool = True) -> Inputs:
-        """Keyword arguments for the model. An image or a clip adds its places to the `tokens`.
+        """Keyword arguments for the model. An image or a clip adds placeholders to `tokens`.
 
         Without `media`, they are text alone if the model runs on that.
         """
@@ -162,7 +162,7 @@ def twin_with_true_sizes(
         _narrowed(_shallow(values, like.depth, least), main, least, [like.towers])
     )
     values = _shallow(values, like.depth, asked)
-    # A tower that runs has true sizes to try too.
+    # If the towers run, keep those dimensions unshrunk in them too.
     towers = [like.towers if like.idle else replace(like.towers, true=asked.true)]
     reasons: list[str] = []
     for _, [(_, narrowed)] in _narrowed(values, main, asked, towers):

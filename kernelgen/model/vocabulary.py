@@ -25,7 +25,7 @@ def shrink_vocabulary(values: Values) -> None:
 
 
 def ordinary_tokens(values: Values, size: int | None) -> list[int]:
-    """Ids that stand for plain text: no padding, and no place for an image."""
+    """Ids that stand for plain text: no padding, and no image placeholder."""
     return sorted(set(range(min(size or SIZE, SIZE // 2))) - _special_tokens(values))
 
 

@@ -31,7 +31,7 @@ def _is_gain(module: nn.Module, parameter: torch.Tensor) -> bool:
 
 
 def _gains(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
-    """Between 0.3 and 0.6 away from one, so that neither ones nor zeros could stand in."""
+    """Between 0.3 and 0.6 away from one, so that a weight left at one or zero is noticed."""
     uniform = torch.empty(shape).uniform_(-0.3, 0.3, generator=generator)
     return 1 + uniform + torch.full(shape, 0.3).copysign(uniform)
 

@@ -46,10 +46,10 @@ HEAD_COUNT = 4
 HEAD = 16
 SMALLEST_HEAD_PART = 8  # 16 bytes, as attention on a GPU can crash on a misaligned part
 HEADLESS_HIDDEN = 64
-FREE_HIDDEN = 48  # where the heads needn't add up to the hidden size, they don't
+FREE_HIDDEN = 48  # differs from heads * head size where the model allows, to expose mix-ups
 FIRST_FEED_FORWARD = 96
 OTHER = 32
-MOST_GROWN_MULTIPLE = 16  # of a hidden size that is smaller than the twin's
+MOST_GROWN_MULTIPLE = 16  # if the twin widens a model, larger multiples of its width don't grow
 PATCHES_A_SIDE = 3
 
 
@@ -60,7 +60,7 @@ class Strategy:
     head: int | None = HEAD  # None keeps the true size, and with it any table of rotary factors
     head_count: int | None = HEAD_COUNT
     in_proportion: bool = False  # heads * head size / hidden size stays as it is
-    # State how a head's angles divide among time, height and width. Some models fix it in code.
+    # Set `mrope_section` for the small head. Some models hard-code a default for the true one.
     sections: bool = field(default=False, compare=False)
 
 
@@ -262,7 +262,7 @@ class _Narrowing:
         return max(2 * round(size * self.head / self.true_head / 2), 2)
 
     def _feed_forward(self, width: int) -> int:
-        """Widths that differed still differ, from each other and from the other sizes."""
+        """A small MLP width. Distinct widths stay distinct, also from the hidden and head sizes."""
         asked = self.asked
         if asked.intermediate and (asked.of_experts_too or width == self.main_feed_forward):
             return asked.intermediate

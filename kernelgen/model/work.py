@@ -27,7 +27,7 @@ TOKENS = 1024
 FEW_TOKENS = 64  # for a model that loops over them, which takes a minute to count
 SDPA = "scaled_dot_product_attention"
 _MOST_REAL = 4 * TOKENS**2  # numbers in a tensor that has values: enough for a mask
-_MOST_LAUNCHES = 3 * TOKENS  # of one module, unless it has such a loop
+_MOST_LAUNCHES = 3 * TOKENS  # a module with more is taken to loop over tokens
 _LOOKUPS = ("embedding", "index", "index_select", "gather")  # they read only what they return
 
 # A module's path, and the function that it is calling, if that is one that kernels can replace.
@@ -96,7 +96,7 @@ def _count(source: ModelSource, tokens: int, counter: "_Counter") -> dict[Place,
 
 
 class _Counter(TorchFunctionMode):
-    """What comes from the weights has a shape only. Indices and masks are real, for branches."""
+    """Counts each op. Activations are meta tensors; indices and masks have values to branch on."""
 
     def __init__(self, most_launches: float) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class _Counter(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Count attention as the one launch that it is on a GPU. Here it would be taken apart."""
+        """Count attention as one launch, as on a GPU. On the meta device it would decompose."""
         kwargs = kwargs or {}
         if function is not scaled_dot_product_attention:
             return function(*args, **kwargs)

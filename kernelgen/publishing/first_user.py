@@ -14,7 +14,7 @@ def load(
     try:
         folder = install_kernel(repo_id, version=version, trust_remote_code=True)  # only downloads
     except FileNotFoundError as error:
-        if all(f"{variant}: " in str(error) for variant in variants):  # seen, and each turned down
+        if all(f"{variant}: " in str(error) for variant in variants):  # none fits this machine
             return None
         raise
     if (found := folder.parents[1].name) != commit:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def require_version_branch(project: Project) -> None:
-    """kernel-builder uploads to `branch`, so its owner doesn't expect the live version to move."""
+    """Refuse another `branch` in build.toml: its owner doesn't expect the live version to move."""
     branch, ours = read_settings(project).branch, branch_of(project.version)
     if branch not in (None, ours):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Putting a checked release on the Hub, so that its version loads at every moment."""
+"""Putting a checked release on the Hub, without ever leaving its version unloadable."""
 
 import logging
 import secrets

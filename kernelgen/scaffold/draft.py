@@ -1,4 +1,4 @@
-"""A project in memory. A kernel is added only if it gives the same results as the twin."""
+"""A project in memory. A kernel is added only if it matches stock on the twin."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -107,7 +107,7 @@ class Draft:
         for spec in plan(recipe, self.facts, request):
             taken = any(use.layer == spec.layer for use in self.uses)
             if taken and (request.replaces or request.chain) and not request.name:
-                # The recipe already serves another class, so this kernel is named after its own.
+                # The recipe's layer name is taken, so name this one after the class it replaces.
                 if request.chain:
                     name = request.chain.parent_class.__name__ + spec.layer
                 else:
@@ -143,7 +143,7 @@ class Draft:
         )
 
     def _started(self, name: str) -> "Draft":
-        """With the files of a project that has no kernel yet, unless it has files already."""
+        """This draft with an empty project's files, unless it has files already."""
         if self.files:
             return self
         named = replace(self, destination=self.destination.named(name))
