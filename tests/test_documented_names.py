@@ -10,7 +10,8 @@ import kernelgen
 from kernelgen.cli import app
 
 ROOT = Path(__file__).parents[1]
-DOCS = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/model-types.md"}  # a script's
+DOCS = "\n".join(page.read_text() for page in sorted(PAGES))
 MAIN = typer.main.get_command(app)
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 SPANS = re.findall(r"`([^`]+)`", BLOCK.sub("", DOCS))

@@ -12,6 +12,7 @@ from typing import Any
 from kernels import get_local_kernel
 from transformers.utils.logging import set_tqdm_hook
 
+from ..compat.transformers import let_kernels_take_experts
 from ..compat.triton_scope import interpreting, told_to_packages
 from ..core.errors import KernelgenError, one_line
 from ..loading.package import Package
@@ -120,6 +121,7 @@ def _fault_in_model(package: Package, twin: Twin, scratch: Path) -> str | None:
 def _fault_in_kernels(package: Package, twin: Twin, scratch: Path) -> str | None:
     stock, _ = _load_stock(twin, scratch)
     model, _ = load_with_kernels(type(stock), scratch, package, **_OPTIONS)
+    let_kernels_take_experts(model)
     if fault := _fault_in_inference(model, stock, twin, tokens=3):
         return fault
     layers = [getattr(get_local_kernel(package.root).layers, use.layer) for use in package.uses]

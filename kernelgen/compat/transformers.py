@@ -69,6 +69,13 @@ def hook_patched_outputs(model: PreTrainedModel) -> None:
             output_capturing.maybe_install_capturing_hooks(part)
 
 
+def let_kernels_take_experts(model: Any) -> None:
+    """Checks load eager experts, which run in float64. A kernel stands in for the default alone."""
+    for module in model.modules():
+        if hasattr(module, "kernel_gate"):
+            module.config._experts_implementation = "auto"
+
+
 def use_traceable_experts(layer: Any) -> None:
     """Switch any experts inside `layer` from the eager loop, which can't be compiled."""
     for module in layer.modules():
@@ -80,6 +87,7 @@ def as_expert_parallel(experts: Any) -> Any:
     """A copy that takes an index past its last expert for a slot on another rank."""
     local = copy.deepcopy(experts)
     local._is_expert_parallel, local.config._experts_implementation = True, "batched_mm"
+    let_kernels_take_experts(local)
     return local
 
 

@@ -67,7 +67,7 @@ class LayerCode:
     @property
     def provided(self) -> list[str]:
         """The names in the forward that the package itself supplies."""
-        return [*self.ops, "fall_back", "function_name", "runs_as"]
+        return [*self.ops, "fall_back", "function_name", "is_stock", "Stock"]
 
 
 def op_name(layer: str, forward: ast.FunctionDef) -> str:

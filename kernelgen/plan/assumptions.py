@@ -1,7 +1,7 @@
 """The settings that stock code depends on, which a kernel that replaces it takes for granted.
 
 A recipe matches what a module computes for this config. A sibling model may take another branch,
-so the Layout checks each such setting as it is built.
+and a user may change a setting, so each one goes in the kernel's `Stock`.
 """
 
 import ast
@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from math import inf
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..templates.package._support.assumptions import value_at
 from .chain import Chain
@@ -88,11 +88,24 @@ def _observed(
 def _values(owners: Sequence[Any], paths: Iterable[str]) -> dict[str, Any]:
     values = {}
     for path in sorted(set(paths)):
+        if any(_is_no_setting(owner, path) for owner in owners):
+            continue
         seen = [value_at(owner, path) for owner in owners]
         if path != "layer_idx" and all(map(_is_setting, seen)):
             distinct = list(dict.fromkeys(_Infinite(v) if v in (inf, -inf) else v for v in seen))
             values[path] = distinct if len(distinct) > 1 else distinct[0]
     return values
+
+
+def _is_no_setting(owner: Any, path: str) -> bool:
+    """Whether it is a tensor, a class or a method. A function that an instance holds is neither."""
+    *outer, name = path.split(".")
+    for part in outer:
+        owner = owner.get(part) if isinstance(owner, dict) else getattr(owner, part, None)
+    value = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
+    if not callable(value) or isinstance(value, nn.Module):
+        return isinstance(value, Tensor)
+    return isinstance(value, type) or name not in getattr(owner, "__dict__", ())
 
 
 def _is_setting(value: Any) -> bool:

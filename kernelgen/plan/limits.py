@@ -40,10 +40,6 @@ FUSED_MODULES = (
     "you need any of these, use kernels that keep the stock modules and names: `kernelgen new "
     "gated-mlp --keep-projections` and `kernelgen new rmsnorm --stateless`."
 )
-UNCHECKED = (
-    "`{layer}` has no code that runs as the model is built, so it can't refuse a config that "
-    "computes something else, such as another activation."
-)
 FUSION = (
     PATCHES_STAY,
     RECORDERS_CHANGE,
@@ -56,7 +52,7 @@ FUSION = (
 
 
 def stateless(layer: str) -> tuple[str, ...]:
-    return NOT_IN_TRAINING.format(layer=layer), UNCHECKED.format(layer=layer)
+    return (NOT_IN_TRAINING.format(layer=layer),)
 
 
 def merged_names(parts: tuple[str, ...], merged: str) -> str:

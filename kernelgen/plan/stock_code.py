@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import copy
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..templates.package._support.stock_source import fingerprint
+from ..templates.package._support.stock_code import fingerprint
 from .probing import NoMatch
 
 _PASSED: dict[object, str] = {
@@ -35,7 +36,7 @@ class Carried:
     imports: tuple[str, ...]
     from_transformers: tuple[str, ...]  # these go under the `HAS_TRANSFORMERS` guard
     stock_import: str  # the one among them for the class itself
-    fingerprint: str  # of the stock forward, for `warn_if_stock_changed`
+    fingerprint: str  # of the stock forward, for `Stock.copied`
 
 
 def signature_of(function: Callable[..., Any]) -> InitSignature:
@@ -99,21 +100,34 @@ def import_of(value: ModuleType, name: str) -> str:
 
 
 def carry(cls: Any, forward: ast.FunctionDef, provided: Iterable[str] = ()) -> Carried:
-    """`forward` as text. `provided` names the functions that the package itself supplies."""
+    """`forward` as text. `provided` names the functions that the package itself supplies.
+
+    It reads the stock file's globals from that module at each call, as the stock code does.
+    """
+    forward = copy.deepcopy(forward)
     function = inspect.unwrap(cls.forward)
     arguments = {node.arg for node in ast.walk(forward) if isinstance(node, ast.arg)}
     known = {*arguments, *names_written([forward]), *vars(builtins), *provided, cls.__name__}
     stock_import = f"from {cls.__module__} import {cls.__name__}"
     imports, guarded = {"import torch"}, {stock_import}
+    package, _, home = function.__module__.rpartition(".")
+    in_home = set()
     for name in names_read([forward]) - known:
         value = function.__globals__.get(name)
         if isinstance(value, ModuleType) and not value.__name__.startswith("transformers"):
             imports.add(import_of(value, name))
-        elif value is not None:
-            guarded.add(f"from {function.__module__} import {name}")
+        elif value is not None and is_importable(cls):
+            in_home.add(name)
+            guarded.add(f"from {package} import {home}")
+
+    def qualified(node: ast.AST) -> ast.AST | None:
+        is_global = isinstance(node, ast.Name) and node.id in in_home
+        return expression(f"{home}.{ast.unparse(node)}") if is_global else None
+
+    rewrite(forward, qualified)
     source = ast.unparse(ast.fix_missing_locations(forward))
     lines = tuple(sorted(imports)), tuple(sorted(guarded))
-    return Carried(source, *lines, stock_import, str(fingerprint(cls)))
+    return Carried(source, *lines, stock_import, str(fingerprint(cls.forward)))
 
 
 def runnable(cls: Any, forward: ast.FunctionDef, **provided: Any) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """The code that a kernel ships: the files of `templates/package/` that its layer imports."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 
 from ..core.files import read_tree
@@ -17,16 +17,21 @@ def bodies(layers: str, own_files: Mapping[str, str], backend: str) -> dict[str,
     In a CUDA project, `x_cuda.py` is shipped as `x.py`, along with each folder's `cuda/` sources.
     """
     available = available_files(own_files, backend)
-    shipped: dict[str, str] = {}
-    waiting = list(imported_files("layers.py", layers))
-    while waiting:
-        if (path := waiting.pop()) in available and path not in shipped:
-            shipped[path] = available[path]
-            waiting += imported_files(path, shipped[path])
+    shipped = with_their_imports(imported_files("layers.py", layers), available)
     if backend == "cuda":
         native = tuple(f"{path.partition('/')[0]}/cuda/" for path in shipped)
         shipped |= {path: text for path, text in available.items() if path.startswith(native)}
     return dict(sorted(shipped.items()))
+
+
+def with_their_imports(paths: Iterable[str], available: Mapping[str, str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    waiting = list(paths)
+    while waiting:
+        if (path := waiting.pop()) in available and path not in found:
+            found[path] = available[path]
+            waiting += imported_files(path, found[path])
+    return found
 
 
 def available_files(own_files: Mapping[str, str], backend: str) -> dict[str, str]:

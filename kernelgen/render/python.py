@@ -34,7 +34,6 @@ def undefined_names(source: str) -> set[str]:
 def merge_layers(existing: str, addition: str, module: str) -> str:
     """Add the imports of `addition` to those of `existing`, and append the rest of it."""
     theirs = ast.parse(existing).body
-    addition = _with_aliases(addition, theirs)
     ours = ast.parse(addition).body
     our_lines, lines = addition.split("\n"), existing.rstrip("\n").split("\n")
     _refuse_shadowing(ours, theirs)
@@ -69,28 +68,6 @@ def merge_layers(existing: str, addition: str, module: str) -> str:
     merged = "\n".join([*lines, "", "", rest])
     # An owner who keeps the imports in another order may have a reason.
     return _fix(merged, module, "I001") if _fix(existing, module, "I001") == existing else merged
-
-
-def _with_aliases(addition: str, theirs: Sequence[ast.stmt]) -> str:
-    """A text model and its tower may each bring a function, such as `eager_attention_forward`."""
-    taken, aliased = _from_models(theirs), addition
-    for name, model in _from_models(ast.parse(addition).body).items():
-        if taken.get(name, model) != model:
-            alias = f"{model.upper() if name.isupper() else model}_{name}"
-            aliased = re.sub(rf"""(?<![\w."'`]){name}\b""", alias, aliased)
-            aliased = aliased.replace(alias, f"{name} as {alias}", 1)  # the import comes first
-    return addition if aliased == addition else formatted(aliased)
-
-
-def _from_models(body: Sequence[ast.stmt]) -> dict[str, str]:
-    """Each name that is imported from a model of Transformers, and that model."""
-    guard = _guard(body)
-    return {
-        name.asname or name.name: str(node.module).split(".")[2]
-        for node in (guard.body if guard else ())
-        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("transformers.models.")
-        for name in node.names
-    }
 
 
 def _missing_imports(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> list[ast.stmt]:

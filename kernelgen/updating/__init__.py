@@ -1,5 +1,6 @@
 """Bringing a project's files up to today's templates, in memory."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
@@ -12,7 +13,7 @@ from ..core.lock import LOCK, Lock, parse_lock
 from ..core.project import MANIFEST, Project, read_text, refuse_conflict_marks
 from ..plan.facts import Facts
 from ..render import Settings
-from ..render.bodies import available_files
+from ..render.bodies import SUPPORT, available_files, imported_files, with_their_imports
 from ..render.manifest import with_generator
 from . import format1
 from .merge import Merged, merge_trees
@@ -89,6 +90,7 @@ def plan_update(project: Project, files: Files, facts: Facts) -> UpdatePlan:
     replayed = replay(kernels, settings, template, facts, like, files)
     new = replayed.files
     lock = lock or Lock(new)
+    new = {**_imported_by_owner(files, lock.base, settings), **new}
     if lost := (_mapped(lock.base) & _mapped(files)) - _mapped(new):
         raise UsageError(
             f"{MANIFEST} no longer has the layer, recipe and request of {', '.join(sorted(lost))}.",
@@ -114,6 +116,22 @@ def plan_update(project: Project, files: Files, facts: Facts) -> UpdatePlan:
     }
     plan = UpdatePlan(read, replace(merged, files={**merged.files, **records}), updated)
     return plan if updated == read_lock(project, files) else plan.with_lock(updated)
+
+
+def _imported_by_owner(files: Files, base: Files, settings: Settings) -> Files:
+    """Today's version of each shipped file that the owner has added an import of."""
+    prefix, wanted = f"{settings.package}/", set[str]()
+    for name in (name for name in files if name.startswith(prefix) and name.endswith(".py")):
+        path = name.removeprefix(prefix)
+        with suppress(SyntaxError, ValueError, UsageError):  # the merge reports a broken file
+            ours = set(imported_files(path, decoded(base.get(name, b""))))
+            wanted |= set(imported_files(path, decoded(files[name]))) - ours
+    if settings.backend == "cuda":  # an op's CUDA sources come only with its recipe
+        wanted = {path for path in wanted if path.startswith(f"{SUPPORT}/")}
+    # A file of the owner's own may have the name of one of ours.
+    wanted -= {name.removeprefix(prefix) for name in files.keys() - base.keys()}
+    found = with_their_imports(wanted, available_files({}, settings.backend))
+    return {prefix + path: text.encode() for path, text in found.items()}
 
 
 def _mapped(files: Files) -> set[str]:

@@ -1,7 +1,6 @@
 """A kernel's `Request`, as `kernelgen.toml` records it."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from ..core.errors import UsageError, suggest
@@ -10,26 +9,37 @@ from ..plan.chain import find_chain
 from ..plan.facts import Facts
 from ..plan.spec import Request
 
+# The keys of a `request`, with their defaults. They are part of the format: they stay as they are,
+# whatever becomes of `Request`.
+_KEYS: dict[str, Any] = {
+    "name": None,
+    "replaces": None,
+    "chain": None,
+    "renames": {},
+    "merges": {},
+    "stateless": False,
+    "keep_projections": False,
+    "stock_names": False,
+}
+
 
 def record(request: Request) -> dict[str, Any]:
     """The fields that differ from their defaults. A chain is recorded as its modules' paths."""
-    default = Request()
-    values = {f.name: getattr(request, f.name) for f in fields(Request)}
+    values = {key: getattr(request, key) for key in _KEYS}
     if chain := request.chain:
         values["chain"] = [f"{chain.parent}.{name}" for name in chain.names]
-    return {key: value for key, value in values.items() if value != getattr(default, key)}
+    return {key: value for key, value in values.items() if value != _KEYS[key]}
 
 
 def restore(recorded: Mapping[str, Any], facts: Facts) -> Request:
-    known = {f.name: getattr(Request(), f.name) for f in fields(Request)}
     values = {key: _as_typed(value) for key, value in recorded.items()}
     for key, value in values.items():
-        if key not in known:
-            raise UsageError(f"{MANIFEST} has an unknown key `{key}`.", suggest(key, known))
+        if key not in _KEYS:
+            raise UsageError(f"{MANIFEST} has an unknown key `{key}`.", suggest(key, _KEYS))
         if key == "chain":
             fits = isinstance(value, tuple) and len(value) > 1 and set(map(type, value)) == {str}
         else:
-            fits = isinstance(value, str if known[key] is None else type(known[key]))
+            fits = isinstance(value, str if _KEYS[key] is None else type(_KEYS[key]))
         if not fits:
             raise UsageError(f"{MANIFEST}: `{key}` can't be {recorded[key]!r}.", "Restore it.")
     if "chain" in values:

@@ -3,8 +3,11 @@
 import logging
 import re
 import shlex
+import sys
 from collections.abc import Iterable
 from typing import Any
+
+from kernels import get_local_kernel
 
 from ..compare.checkpoints import unloaded
 from ..compare.proof import try_on_twin
@@ -143,7 +146,11 @@ def _fault_on_twin(package: Package, source: ModelSource) -> str | None:
     except Refused:
         log.warning("%s has no twin, so nothing shows that these kernels fit it.", source.name)
         return None
-    return try_on_twin(package, twin)
+    fault = try_on_twin(package, twin)
+    # The package warns only once of each fall-back, and nobody has seen the twin's warnings.
+    runtime = sys.modules.get(f"{get_local_kernel(package.root).__name__}._support.runtime")
+    getattr(runtime, "_warned", set()).clear()
+    return fault
 
 
 def _misfit(source: ModelSource, fault: str) -> Refused:

@@ -34,9 +34,8 @@ def assert_as_stock(model, folder, **arguments):
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu_pytorch_tanh"])
-def test_an_override_that_changes_the_maths_is_refused(folder, activation):
-    with pytest.raises(Refused, match="don't fit"):
-        load(folder, hidden_act=activation)
+def test_an_override_that_changes_the_maths_gets_the_stock_code(folder, activation):
+    assert_as_stock(load(folder, hidden_act=activation), folder, hidden_act=activation)
 
 
 @pytest.mark.parametrize("field", ["num_hidden_layers", "num_labels"])

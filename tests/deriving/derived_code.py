@@ -24,7 +24,9 @@ from kernelgen.deriving.layer import in_folder, with_kernels
 from kernelgen.deriving.op import derive_op
 from kernelgen.plan import stock_code
 from kernelgen.templates import package
-from kernelgen.templates.package._support import guards, runtime
+from kernelgen.templates.package._support import runtime
+from kernelgen.templates.package._support import stock as shipped
+from kernelgen.templates.package._support import stock_code as shipped_code
 
 _FOLDER = tempfile.TemporaryDirectory()
 package.__path__.append(_FOLDER.name)
@@ -68,8 +70,8 @@ class Layer:
         self.source = ast.unparse(self.code.forward)
         self.ops = imported(self.code.files)
         names |= {name: getattr(op, name) for name, op in self.ops.items()}
-        names |= {"runs_as": guards.runs_as, "function_name": guards.function_name}
-        names |= {"fall_back": runtime.fall_back}
+        names |= {"is_stock": shipped.is_stock, "Stock": shipped.Stock, "nn": nn}
+        names |= {"fall_back": runtime.fall_back, "function_name": shipped_code.function_name}
         exec(f"from __future__ import annotations\n{self.source}", names)
         self.forward = names["forward"]
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kernelgen.checks.layer.routing import ROUTINGS
 from kernelgen.compare.tensors import poisoned_memory
+from kernelgen.templates.package._support.projection import unflatten
 from kernelgen.templates.package.experts import Gate, kernel, mix, reference
 from kernelgen.templates.package.experts.sort_kernel import sort
 
@@ -36,7 +37,10 @@ def problem(form, tokens, dtype, sizes=(EXPERTS, HIDDEN, INNER)):
 
 
 def calls(gate, index):
-    return [lambda x, *rest, op=op: op(x, index, *rest, gate) for op in (mix, reference.mix)]
+    return [
+        lambda x, shares, *weights, op=op: op(x, index, shares, *unflatten(weights), gate)
+        for op in (mix, reference.mix)
+    ]
 
 
 def assert_right(gate, index, tensors, grad=True):
@@ -111,7 +115,7 @@ def test_one_tokens_nan_reaches_no_other_token():
 def test_tensors_that_do_not_fit_together_are_refused():
     gate, index, (x, *rest) = problem("plain", 2, torch.float32)
     with pytest.raises(ValueError, match="don't fit together"):
-        mix(x[:, :-1], index, *rest, gate)
+        calls(gate, index)[0](x[:, :-1], *rest)
 
 
 @settings(max_examples=10)
@@ -190,7 +194,9 @@ def test_activations_past_two_to_the_31():
     def after_others(x, shares, *weights):
         x, shares = (torch.nn.functional.pad(t, (0, 0, before, 0)) for t in (x, shares))
         others = index.new_zeros(before, TOP_K)
-        return mix(x, torch.cat([others, index]), shares, *weights, gate)[before:].clone()
+        return mix(x, torch.cat([others, index]), shares, *unflatten(weights), gate)[
+            before:
+        ].clone()
 
     for ours, alone in zip(results(after_others, tensors, True), wanted, strict=True):
         assert_near(ours, alone)

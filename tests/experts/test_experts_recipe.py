@@ -170,7 +170,7 @@ def test_the_fp8_quantiser_puts_its_own_experts_in_the_block(qwen):
     replace_with_fp8_linear(model, [], FineGrainedFP8Config(weight_block_size=(16, 16)))
     block = model.model.layers[1].mlp
     assert (type(block).__name__, type(block.experts).__name__) == (
-        "MoeExpertsLayout",
+        "Qwen3MoeSparseMoeBlock",
         "FP8Experts",
     )
 

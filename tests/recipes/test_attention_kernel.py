@@ -8,22 +8,12 @@ from kernelgen.templates.package.attention import reference, split_heads
 HEADS = [6, 2, 2]
 
 
-def rms_norm(weight):
-    layer = nn.RMSNorm(len(weight), eps=1e-6)
-    layer.weight = weight
-    return layer
-
-
 def pair(size, rotary, widths, angle_batch=2, tokens=5, dtype=torch.float32, **variant):
     cos, sin = (random(angle_batch, tokens, rotary, dtype=dtype, seed=i) for i in range(2))
     weights = [w and nn.Parameter(random(w, dtype=dtype, seed=i)) for i, w in enumerate(widths)]
-    norms = [w if w is None else rms_norm(w) for w in weights]
 
     def kernel(qkv, *weights):
-        for layer, weight in zip(norms, weights, strict=True):
-            if layer is not None:
-                layer.weight = weight
-        return split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, **variant)
+        return split_heads(qkv, cos, sin, HEADS, *weights, 1e-6, **variant)
 
     def plain(qkv, *weights):
         parts = reference.split_heads(qkv, cos, sin, *weights, HEADS, 1e-6, **variant)
@@ -59,18 +49,6 @@ def test_inference_gives_k_and_v_as_a_cache_holds_them():
 
 
 @pytest.mark.parametrize(
-    ("widths", "gated"), [((16, 16), False), ((96, 32), False), ((16, 16), True)]
-)
-def test_hooked_norms_are_called(widths, gated):
-    qkv, cos, sin = random(1, 3, 160), random(1, 3, 16), random(1, 3, 16, seed=1)
-    norms = [rms_norm(nn.Parameter(random(width))) for width in widths]
-    q, *rest = split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, gated=gated)
-    norms[0].register_forward_hook(lambda module, args, output: 2 * output)
-    found = split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, gated=gated)
-    torch.testing.assert_close(found, (2 * q, *rest))
-
-
-@pytest.mark.parametrize(
     ("widths", "gated"), [((None, None), False), ((16, 16), False), ((16, 16), True)]
 )
 @pytest.mark.parametrize("grad", [False, True])
@@ -78,9 +56,8 @@ def test_hooked_norms_are_called(widths, gated):
 def test_compiles_whole(widths, gated, grad):
     _, plain, qkv, *weights = pair(16, 16, widths, gated=gated)
     cos, sin = (random(2, 5, 16, seed=i) for i in range(2))
-    norms = [w if w is None else rms_norm(w) for w in weights]
     compiled = torch.compile(
-        lambda qkv: split_heads(qkv, cos, sin, HEADS, *norms, 1e-6, gated=gated),
+        lambda qkv: split_heads(qkv, cos, sin, HEADS, *weights, 1e-6, gated=gated),
         fullgraph=True,
         backend="inductor" if DEVICE == "cuda" else "aot_eager",
     )

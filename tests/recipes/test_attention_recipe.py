@@ -11,14 +11,14 @@ from kernelgen.model import resolve_model
 from kernelgen.plan.facts import Facts
 from kernelgen.plan.spec import Request
 from kernelgen.recipes.catalog import find_recipe, plan
-from kernelgen.templates.package.decoder import attend_with_sinks
+from kernelgen.templates.package.decoder.sinks import attend_with_sinks
 
 thorough = pytest.mark.thorough
 STEPS = {
     "gpt_oss": ["qkv_proj", "split_heads(qkv, cos, sin, self.head_counts, angles='pairs')"],
     "glm4": ["qkv_proj", "pairs='adjacent', angles='first-half'"],
     "qwen3_next": ["value_states, gate = split_heads(", "offset=1.0, gated=True"],
-    "deepseek_v3": ["rms_norm_of(self.q_a_l", "rms_norm_of(self.kv_a_l", "pairs='unzipped'"],
+    "deepseek_v3": ["self.q_a_layernorm.weight", "self.kv_a_layernorm.weight", "pairs='unzipped'"],
     "llama4_text": ["qkv_proj", "view_as_real", "pairs='adjacent', angles='pairs'"],
 }
 
@@ -55,7 +55,7 @@ def test_attention_with_no_rotary_step_is_left_to_the_layer():
 
 def test_the_layer_takes_sinks():
     methods = first_plan("decoder-layer", "gpt_oss").context["methods"]
-    assert any("attend_with_sinks(eager_attention_forward" in method.source for method in methods)
+    assert any("attend_with_sinks(modeling_gpt_oss.eager_" in method.source for method in methods)
 
 
 @pytest.mark.parametrize(("length", "masked"), [(5, False), (5, True), (2100, True)])

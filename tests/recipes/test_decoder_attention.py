@@ -1,8 +1,9 @@
 """The layer's attention against Transformers' `sdpa`."""
 
 from contextlib import contextmanager, nullcontext
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import accuracy
 import pytest
@@ -17,7 +18,7 @@ from torch.overrides import BaseTorchFunctionMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kernelgen.templates.package._support.launch import is_hopper
-from kernelgen.templates.package.decoder import attend, mask_kernel, reference
+from kernelgen.templates.package.decoder import attend, attention, mask_kernel, reference
 from kernelgen.templates.package.decoder.attention import attend_many
 
 HALF = accuracy.DTYPES[-1]
@@ -70,18 +71,22 @@ def mask_of(kind, queries, keys):
     }.get(kind)
 
 
+def watching_the_kernel():
+    return patch.object(attention, "attend_many", wraps=attend_many)
+
+
 def assert_as_in_sdpa(tensors, mask=None, module_is_causal=True, grad=True, **options):
     module = SimpleNamespace(num_key_value_groups=2, is_causal=module_is_causal)
-
-    @wraps(sdpa_attention_forward)
-    def never(*args, **kwargs):
-        raise AssertionError("the kernel didn't run")
 
     def through(function, *qkv):
         return function(module, *qkv, mask, **options)[0]
 
-    ours, stock = partial(attend, never), sdpa_attention_forward
-    accuracy.assert_matches(partial(through, ours), partial(through, stock), *tensors, grad=grad)
+    ours, stock = partial(attend, sdpa_attention_forward), sdpa_attention_forward
+    with watching_the_kernel() as kernel:
+        accuracy.assert_matches(
+            partial(through, ours), partial(through, stock), *tensors, grad=grad
+        )
+    assert kernel.called
 
 
 @many_tokens
@@ -156,6 +161,7 @@ def replaced_sdpa():
         yield
 
 
+@pytest.mark.filterwarnings("ignore:Running PyTorch code")
 @pytest.mark.parametrize(
     ("context", "mask", "options"),
     [
@@ -171,16 +177,13 @@ def replaced_sdpa():
     ],
 )
 def test_what_the_kernel_doesnt_compute_goes_to_sdpa(context, mask, options):
-    calls = []
-
-    @wraps(sdpa_attention_forward)
-    def counted(*args, **kwargs):
-        calls.append(kwargs)
-        return sdpa_attention_forward(*args, **kwargs)
-
-    with context():
-        attend(counted, SimpleNamespace(num_key_value_groups=2), *heads(5, 5), mask, **options)
-    assert calls == [options]
+    arguments = SimpleNamespace(num_key_value_groups=2), *heads(5, 5), mask
+    with context(), watching_the_kernel() as kernel:
+        results = []
+        for function in (partial(attend, sdpa_attention_forward), sdpa_attention_forward):
+            torch.manual_seed(0)
+            results.append(function(*arguments, **options)[0])
+    assert torch.equal(*results) and not kernel.called
 
 
 @settings(max_examples=15)

@@ -6,39 +6,53 @@ import torch
 from torch import nn
 from torch._inductor import config as inductor
 
+from kernelgen.templates.package._support.projection import Projection
 from kernelgen.templates.package.decoder import (
     Around,
-    Norm,
     branch,
     describe,
     project_together,
     reference,
     run,
 )
+from kernelgen.templates.package.decoder.layer_norms import LayerNorm
+from kernelgen.templates.package.decoder.reference import Inputs
+from kernelgen.templates.package.decoder.rms_norms import RmsNorm
 from kernelgen.templates.package.mlp import tuning
 from kernelgen.templates.package.rms_norm import rms_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NORM, GEMMA_NORM = (1e-6, 0.0, True), (1e-6, 1.0, False)
+NORM, GEMMA_NORM = RmsNorm(1e-6, cast_first=True), RmsNorm(1e-6, offset=1.0)
 
 
 def random(*shape):
     return torch.randn(shape, device=DEVICE).requires_grad_()
 
 
+def layer(outputs, inputs, bias=False):
+    return Projection(random(outputs, inputs), random(outputs) if bias else None)
+
+
 def mlp(rows, bias, post_norm):
-    x, biases = random(rows, 8), [random(n) if bias else None for n in (8, 12, 12)]
-    first = random(12, 8), biases[1], random(12, 8), biases[2]
-    return x, x, random(8), random(8) if post_norm else None, random(8, 12), biases[0], *first
+    x, first = random(rows, 8), (layer(12, 8, bias), layer(12, 8, bias))
+    return Inputs(x, first, layer(8, 12, bias), x, random(8), random(8) if post_norm else None)
 
 
 def qkv(rows):
-    layers = [tensor for n in (12, 4, 4) for tensor in (random(n, 8), random(n))]
-    return random(rows, 8), None, random(8), None, None, None, *layers
+    return Inputs(random(rows, 8), tuple(layer(n, 8, True) for n in (12, 4, 4)), scale=random(8))
 
 
 def output_layer(rows):
-    return random(rows, 12), random(rows, 8), None, None, None, None, random(8, 12), None
+    return Inputs(random(rows, 12), (layer(8, 12),), residual=random(rows, 8))
+
+
+def assert_branch_matches(settings, inputs, grad=True):
+    accuracy.assert_matches(
+        lambda *tensors: branch.compute(settings, Inputs.from_flat(tensors)),
+        lambda *tensors: reference.branch(settings, Inputs.from_flat(tensors)),
+        *inputs.flat(),
+        grad=grad,
+    )
 
 
 CASES = {
@@ -46,7 +60,7 @@ CASES = {
     "sandwich": (lambda n: mlp(n, False, True), reference.Settings(NORM, "gelu", True, GEMMA_NORM)),
     "centered": (
         lambda n: mlp(n, False, False),
-        reference.Settings(NORM, "gelu", True, centered=True),
+        reference.Settings(LayerNorm(1e-6, cast_first=True), "gelu", True),
     ),
     "qkv": (qkv, reference.Settings(GEMMA_NORM)),
     "output": (output_layer, reference.Settings(gain=2.0)),
@@ -62,11 +76,11 @@ def assert_close(got, expected):
 def test_a_branch_has_the_references_values_and_gradients(name, rows):
     torch.manual_seed(0)
     make, settings = CASES[name]
-    tensors = make(rows)
-    leaves = list({id(t): t for t in tensors if t is not None}.values())
-    expected, got = reference.branch(settings, *tensors), branch.Branch.apply(*tensors, settings)
+    inputs = make(rows)
+    leaves = list({id(t): t for t in inputs.flat() if t is not None}.values())
+    expected, got = reference.branch(settings, inputs), branch.compute(settings, inputs)
     with torch.no_grad():
-        assert_close((got, branch.infer(settings, *tensors)), (expected, expected))
+        assert_close((got, branch.compute(settings, inputs)), (expected, expected))
     dy = torch.randn_like(expected)
     assert_close(*(torch.autograd.grad(y, leaves, dy) for y in (got, expected)))
 
@@ -80,7 +94,7 @@ def test_layer_norms_and_a_childs_own_dropout_keep_their_order(own, rows, grad, 
     layer = nn.Sequential(norms[0], nn.Linear(8, 8), own, norms[1]).to(DEVICE)
     for norm in norms:
         nn.init.normal_(norm.weight)
-    describe(layer, ["0", "3"], "LayerNorm", Norm("eps", centered=True))
+    describe(layer, ["0", "3"], "LayerNorm", LayerNorm("eps"))
     x = random(rows, 8)
 
     def fused(x):
@@ -127,14 +141,14 @@ def test_any_number_of_layers_project_together(count, rows):
 def test_a_branch_has_a_second_derivative():
     torch.manual_seed(0)
     make, settings = CASES["sandwich"]
-    tensors = make(3)
+    inputs = make(3)
 
     def second(y):
-        (slope,) = torch.autograd.grad(y.square().sum(), tensors[0], create_graph=True)
-        return torch.autograd.grad(slope.sum(), (tensors[0], tensors[4]))
+        (slope,) = torch.autograd.grad(y.square().sum(), inputs.x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), (inputs.x, inputs.down.weight))
 
-    expected = second(reference.branch(settings, *tensors))
-    assert_close(second(branch.Branch.apply(*tensors, settings)), expected)
+    expected = second(reference.branch(settings, inputs))
+    assert_close(second(branch.compute(settings, inputs)), expected)
 
 
 def half(*shape, seed=0):
@@ -151,28 +165,20 @@ def test_a_short_matmul_in_16_bits_skips_cublas(kind, grad):
         assert DEVICE == "cuda", "the interpreter has to take the kernel"
         pytest.skip("this card leaves it to cuBLAS")
     widths = {"gated": [inner, inner], "plain": [inner], "qkv": [144, 16, 32]}[kind]
-    first = [t for i, n in enumerate(widths, 1) for t in (half(n, outer, seed=i), half(n, seed=i))]
-    settings, rest = reference.Settings(), [None] * 5
+    first = [Projection(half(n, outer, seed=i), half(n, seed=i)) for i, n in enumerate(widths, 1)]
+    settings, inputs = reference.Settings(), Inputs(x, tuple(first))
     if kind != "qkv":
         settings = reference.Settings(activation="gelu", gated=kind == "gated", gain=0.5)
-        rest = [half(rows, outer), None, None, half(outer, inner, seed=4), half(outer, seed=5)]
-    accuracy.assert_matches(
-        lambda *ts: branch.Branch.apply(*ts, settings) if grad else branch.infer(settings, *ts),
-        lambda *tensors: reference.branch(settings, *tensors),
-        *(x, *rest, *first),
-        grad=grad,
-    )
+        down = Projection(half(outer, inner, seed=4), half(outer, seed=5))
+        inputs = inputs._replace(down=down, residual=half(rows, outer))
+    assert_branch_matches(settings, inputs, grad)
 
 
 def test_a_short_gated_matmul_takes_a_weight_that_is_not_aligned():
     settings = reference.Settings(activation="silu", gated=True)
     x, down, gate = half(1024, 128), half(128, 128, seed=1), half(128, 128, seed=2)
     up = torch.cat([gate[0, :3], half(128, 128, seed=3).flatten()])[3:].view(128, 128)
-    accuracy.assert_matches(
-        lambda *tensors: branch.Branch.apply(*tensors, settings),
-        lambda *tensors: reference.branch(settings, *tensors),
-        *(x, None, None, None, down, None, gate, None, up, None),
-    )
+    assert_branch_matches(settings, Inputs(x, (Projection(gate), Projection(up)), Projection(down)))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -183,10 +189,6 @@ def test_a_long_gated_matmul_reads_gate_and_up_wherever_they_lie(order):
     if not tuning.fills_the_card(rows, n, k, gate.get_device()):
         assert DEVICE == "cuda", "the interpreter has to take the kernel"
         pytest.skip("this card leaves it to cuBLAS")
-    accuracy.assert_matches(
-        lambda *tensors: branch.infer(settings, *tensors),
-        lambda *tensors: reference.branch(settings, *tensors),
-        *(half(rows, k), None, None, None, half(64, n, seed=3), None),
-        *(gate, half(n, seed=4), up, half(n, seed=5)),
-        grad=False,
-    )
+    first = Projection(gate, half(n, seed=4)), Projection(up, half(n, seed=5))
+    inputs = Inputs(half(rows, k), first, Projection(half(64, n, seed=3)))
+    assert_branch_matches(settings, inputs, grad=False)

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelgen.templates.package.loss import chunks, kernel, linear_cross_entropy, reference
+from kernelgen.templates.package.loss import chunks, kernel, linear_cross_entropy, reference, tuning
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 ROUTES = ["recomputed", "summed"]
 
 
 def taking(route):
-    return patch.object(chunks, "recomputes", return_value=route == "recomputed")
+    return patch.object(tuning, "recomputes", return_value=route == "recomputed")
 
 
 @pytest.fixture(params=ROUTES)
@@ -96,7 +96,7 @@ def test_logits_are_recomputed_where_that_is_cheap_and_saves_much(
     tokens, width, vocabulary, expected
 ):
     hidden, weight = (torch.empty(rows, width, device="meta") for rows in (tokens, vocabulary))
-    assert chunks.recomputes(hidden, weight) == expected
+    assert tuning.recomputes(hidden, weight) == expected
 
 
 def test_float32_tensors_under_autocast(route):
@@ -152,7 +152,7 @@ def test_the_weights_gradient_is_summed_in_float32():
     hidden[0] = 1.0
     tensors = [hidden, hidden.new_zeros(8, 1)]
     targets = torch.zeros(41, dtype=torch.int64, device=DEVICE)
-    with taking("summed"), patch.object(chunks, "TOKENS_WHEN_SUMMING", 1):
+    with taking("summed"), patch.object(tuning, "TOKENS_WHEN_SUMMING", 1):
         dweight = results(linear_cross_entropy, tensors, targets, upstream=1.0)[2]
     assert dweight[1].item() == (1 + 40 * 2.0**-12) / 8
 

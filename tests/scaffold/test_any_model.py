@@ -3,13 +3,11 @@
 import functools
 
 import pytest
-from torch import nn
 from transformers import CohereConfig, ViTConfig
 
 import kernelgen
 from kernelgen.core.project import open_project
 from kernelgen.model import build_twin, resolve_model
-from kernelgen.templates.package._support.layout import require_stock_arguments
 
 pytestmark = pytest.mark.thorough
 
@@ -80,17 +78,6 @@ def test_a_norm_with_a_row_for_each_head(tmp_path):
         "Layout" in (written.root / "torch-ext/layernorm/layers.py").read_text().split('"""', 2)[2]
     )
     assert_passes(written.root)
-
-
-def test_attention_refuses_a_transformers_with_other_keywords():
-    class Stock(nn.Module):
-        def forward(self, x, past_key_values=None, **kwargs): ...
-
-    class Layout(Stock):
-        def forward(self, x, cache=None, **kwargs): ...
-
-    with pytest.raises(ValueError, match="past_key_values"):
-        require_stock_arguments(Layout())
 
 
 def test_a_chain_of_three_gets_derived_kernels(cli, tmp_path):

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROW, MATRIX = random(8, seed=1), random(8, 8, seed=2)
 COS, SIN, HEADS = random(1, 1, 2, seed=3), random(1, 1, 2, seed=4), [2, 1, 1]
-LINEAR, NORM = nn.Linear(8, 8, bias=False), nn.Module()
-LINEAR.weight, NORM.weight = (nn.Parameter(w, requires_grad=False) for w in (MATRIX, ROW[:2]))
+LINEAR = nn.Linear(8, 8, bias=False)
+LINEAR.weight = nn.Parameter(MATRIX, requires_grad=False)
 
 
 def joined(parts):
@@ -47,7 +47,7 @@ OPS = {
         lambda x: joined(attention.reference.split_heads(x, COS, SIN, None, None, HEADS)),
     ],
     "normed heads": [
-        lambda x: joined(attention.split_heads(x, COS, SIN, HEADS, NORM, NORM, 1e-6)),
+        lambda x: joined(attention.split_heads(x, COS, SIN, HEADS, ROW[:2], ROW[:2], 1e-6)),
         lambda x: joined(
             attention.reference.split_heads(x, COS, SIN, ROW[:2], ROW[:2], HEADS, 1e-6)
         ),

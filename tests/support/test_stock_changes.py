@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-import inspect
+import shutil
 import sys
 import types
 import warnings
@@ -17,7 +17,7 @@ from transformers.utils.output_capturing import OutputRecorder
 
 import kernelgen
 from kernelgen.loading.patching import isolated
-from kernelgen.templates.package._support.stock_source import fingerprint
+from kernelgen.templates.package._support.stock_code import fingerprint
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
 
@@ -81,11 +81,10 @@ def test_other_wiring_around_a_fusion_is_refused_by_name(written, tmp_path):
         kernelgen.from_pretrained(tmp_path / "True", project)
 
 
-@pytest.mark.parametrize("name", ["eager_attention_forward", "OlmoAttention"])
 def test_a_name_that_transformers_lacks_is_an_error_when_the_layout_is_built(
-    written, import_layers, monkeypatch, name
+    written, import_layers, monkeypatch
 ):
-    project = written("olmo", "attention")
+    project, name = written("olmo", "attention"), "OlmoAttention"
     monkeypatch.delattr(modeling_olmo, name)
     layers = import_layers(project)
     with pytest.raises(ImportError, match=rf"tested with Transformers 5\.27.*'{name}'"):
@@ -131,20 +130,21 @@ def test_without_transformers_a_package_imports_and_runs(rmsnorm_project, import
     assert layout(torch.tensor([3.0, -3.0])).tolist() == pytest.approx([1, -1])
 
 
-def test_a_changed_stock_forward_gets_one_warning(written, import_layers, monkeypatch):
-    def forward(*args, **kwargs):
-        return None
-
-    forward.__signature__ = inspect.signature(modeling_olmo.OlmoAttention.forward)
-    layout = import_layers(project := written("olmo", "attention")).FusedAttentionLayout
-    (source,) = project.glob("torch-ext/*/layers.py")
-    assert f'"{fingerprint(modeling_olmo.OlmoAttention)}"' in source.read_text()
-    monkeypatch.setattr(modeling_olmo.OlmoAttention, "forward", forward)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for index in range(2):
-            layout(config("olmo"), index)
-    assert ["copy of OlmoAttention.forward" in str(w.message) for w in caught] == [True]
+def test_a_forward_that_transformers_has_changed_runs_with_one_warning(written, tmp_path):
+    project = shutil.copytree(written("olmo", "attention"), tmp_path / "project")
+    (layers,) = project.glob("torch-ext/*/layers.py")
+    source, copied = layers.read_text(), fingerprint(modeling_olmo.OlmoAttention.forward)
+    assert f'copied="{copied}"' in source and "scaling=self.scaling" in source
+    layers.write_text(source.replace(copied, "older").replace("=self.scaling", "=9.0"))
+    AutoModelForCausalLM.from_config(config("olmo")).save_pretrained(tmp_path / "model")
+    tokens = torch.tensor([[5, 6, 7]])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        ours, theirs = (
+            kernelgen.from_pretrained(tmp_path / "model", project, use_kernels=use)(tokens).logits
+            for use in (True, False)
+        )
+    torch.testing.assert_close(ours, theirs)
+    assert ["forward has changed" in str(w.message) for w in caught] == [True]
 
 
 def test_a_fingerprint_follows_the_code_and_not_its_looks():
@@ -168,5 +168,5 @@ def test_a_fingerprint_follows_the_code_and_not_its_looks():
                 return x
 
     # Packages on the Hub hold these hashes, so they can't change with Python's version or ours.
-    assert fingerprint(Plain) == fingerprint(Annotated) == "84b25bb1f6d5"
-    assert fingerprint(Indented) != fingerprint(Plain)
+    assert fingerprint(Plain.forward) == fingerprint(Annotated.forward) == "84b25bb1f6d5"
+    assert fingerprint(Indented.forward) != fingerprint(Plain.forward)

@@ -119,15 +119,71 @@ def test_logits_that_are_read_have_the_stock_values_and_gradients(pair):
     assert_same_step(*pair, run=run)
 
 
-def test_logits_are_refused_once_the_head_has_changed(pair):
+@pytest.mark.parametrize("hold", [lambda x: x, torch.clone, lambda x: x.detach().double()])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_logits_and_their_copies_can_be_read_after_the_optimizers_step(pair, hold, mode):
+    def run(model):
+        output = model(TOKENS, labels=LABELS)
+        held = hold(output.logits)
+        output.loss.backward()
+        torch.optim.AdamW(model.parameters(), lr=1.0, fused=True).step()
+        with mode():
+            metric = held.argmax(-1).eq(TOKENS).sum(), held.logsumexp(-1)
+        return metric, held.detach().requires_grad_().square()
+
+    assert_same_step(*pair, run=run)
+
+
+def test_a_clone_outlives_any_change_to_the_head_and_other_logits_are_refused(pair):
     model, stock = pair
-    early, late = (model(TOKENS, labels=LABELS) for _ in range(2))
-    late.loss.backward()
-    assert_close(early.logits, stock(TOKENS).logits)
-    torch.optim.AdamW(model.parameters(), fused=True).step()
-    assert late.logits.shape == (2, 4, 384)
+    clone = model(TOKENS, labels=LABELS).logits.detach().clone()
+    logits = model(TOKENS, labels=LABELS).logits
+    model.lm_head.weight.data.neg_()
+    assert_close(clone, stock(TOKENS).logits)
+    assert logits.shape == (2, 4, 384)
     with pytest.raises(RuntimeError, match=SWITCH):
-        late.logits.argmax(-1)
+        logits.argmax(-1)
+
+
+def test_the_head_is_copied_only_while_someone_holds_the_logits(pair):
+    def copies(run):
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            run()
+        clones = (event for event in profiler.events() if event.name == "aten::clone")
+        return sum(event.input_shapes[0] == [384, 32] for event in clones)
+
+    def holding():
+        output = pair[0](TOKENS, labels=LABELS)
+        output.loss.backward()
+
+    assert copies(holding) == 1 + copies(lambda: pair[0](TOKENS, labels=LABELS).loss.backward())
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda output: output.logits.register_hook(torch.neg),
+        lambda output: output.logits.grad_fn.register_prehook(lambda grads: None),
+        lambda output: output.logits.retain_grad(),
+        lambda output: torch.autograd.grad(output.loss, output.logits, allow_unused=True),
+        lambda output: output.loss.backward(inputs=[output.logits]) or output.logits.grad,
+    ],
+)
+def test_asking_for_the_gradient_at_the_logits_names_the_switch(pair, ask):
+    with pytest.raises(RuntimeError, match=SWITCH):
+        ask(pair[0](TOKENS, labels=LABELS))
+    pair[0].fused_loss.enabled = False
+    ask(pair[0](TOKENS, labels=LABELS))
+
+
+def test_a_change_in_place_shows_in_the_logits_and_not_in_an_earlier_copy(pair):
+    def run(model):
+        logits = model(TOKENS, labels=LABELS).logits.detach()
+        copied = logits.clone()
+        logits[..., 0] = 7
+        return logits.mul_(2), logits.clone(), logits.double(), copied
+
+    assert_same_step(*pair, run=run)
 
 
 def test_logits_are_refused_once_their_input_has_changed_or_as_a_bare_pointer(pair):

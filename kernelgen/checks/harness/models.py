@@ -14,6 +14,7 @@ from ...compare.checkpoints import unloaded
 from ...compare.sites import Site, find_sites
 from ...compare.tensors import Tensors, poisoned_memory, same_bits
 from ...compare.whole_model import translate
+from ...compat.transformers import let_kernels_take_experts
 from ...core.errors import Refused, one_line, root_cause
 from ...loading.patching import LocalKernelConfig, isolated, load_with_kernels, load_without_kernels
 from ...model import Twin, build_twin
@@ -65,12 +66,14 @@ class Models:
         """A new model with the package's kernels."""
         setup = self.setup
         with failing_as(_WONT_LOAD, setup.package), poisoned_memory():
-            return load_with_kernels(
+            loaded = load_with_kernels(
                 setup.source.model_class,
                 checkpoint or self.checkpoint,
                 setup.loadable,
                 **self._defaults() | kwargs,
             )
+        let_kernels_take_experts(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
 
     def load_twice(self) -> Any:
         """The second of two models, with nothing undone in between, as in a user's process."""

@@ -82,7 +82,9 @@ def _load(run: ShardedRun) -> Any:
     }
     if run.package is None:
         return run.model_class.from_pretrained(run.checkpoint, use_kernels=False, **options)
-    return load_with_kernels(run.model_class, run.checkpoint, run.package, **options)
+    model = load_with_kernels(run.model_class, run.checkpoint, run.package, **options)
+    internals.let_kernels_take_experts(model)
+    return model
 
 
 def _local(tensor: Any) -> torch.Tensor:

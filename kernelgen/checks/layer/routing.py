@@ -72,7 +72,7 @@ def _routed(pair: Pair, routing: Callable[[Tensor, int], Tensor]) -> Pair:
 def _arguments(
     pair: Pair, routing: Callable[[Tensor, int], Tensor], batch: int, tokens: int
 ) -> Arguments:
-    count, width, _ = weights_of(pair.stock)[2].shape
+    count, width, _ = weights_of(pair.stock)[1].weight.shape
     seed, device = pair.setup.options.seed + tokens, pair.setup.device
     x = normal((batch * tokens, width), seed, device)
     shares, index = normal((len(x), count), seed + 1, device).softmax(-1).topk(min(_TOP_K, count))

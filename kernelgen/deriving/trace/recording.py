@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ...plan.probing import NoMatch
-from ...templates.package._support.guards import function_name
+from ...templates.package._support.stock_code import function_name
 from ..code import Expr, fresh_name, in_order, inlined
 from .axes import leaves, new_dims, same, size_of
 from .values import FLAG, INPUT, INTEGER, JOIN, ROUND, Host, Node, Shape, Traced, code_of, node
@@ -98,7 +98,9 @@ class Recording:
         """A function in an attribute of the module. Another config may put another there."""
         if inspect.isfunction(function) and function.__closure__:
             raise NoMatch(f"`{source}` is a closure, whose values a layer can't test")
-        self.guards.append(Expr(f"function_name({source}) == {function_name(function)!r}"))
+        if (name := function_name(function)) is None:
+            raise NoMatch(f"`{source}` is no library's function, so a layer can't recognise it")
+        self.guards.append(Expr(f"function_name({source}) == {name!r}"))
         if inspect.ismethod(function):
             owner = self._read.get(source.rpartition(".")[0])
             if not (isinstance(owner, Owner) and owner.thing is function.__self__):

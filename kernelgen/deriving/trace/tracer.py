@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import ACT2FN
 
 from ...plan.probing import NoMatch
+from ...plan.stock import kind_of, stock_as_code
 from ...plan.stock_code import names_written
 from ..code import Expr
 from . import table, views
@@ -291,6 +293,8 @@ class Tracer:
             return computed("{0}[{1}]", operator.getitem, container, index)
         if isinstance(container, Owner) and type(index) is int:
             return self.recording.read(f"{container.source}[{index}]", container.thing[index])
+        if container is ACT2FN and index in ACT2FN:  # its entry may be replaced, so it is guarded
+            return self.recording.read(f"ACT2FN[{index!r}]", ACT2FN[index])
         try:
             return container[index]
         except (TypeError, LookupError):
@@ -302,13 +306,15 @@ class Tracer:
             return self.call(callee.func, (*callee.args, *args), {**callee.keywords, **kwargs})
         if getattr(callee, "__self__", None) is self:
             return callee(*args, **kwargs)
-        if isinstance(callee, nn.Module):  # from a table such as ACT2FN, so it is always the same
+        if isinstance(
+            callee, nn.Module
+        ):  # a global, which `is_stock` watches as it does a function
             return self._inline(type(callee).forward, (callee, *args), kwargs)
         if inspect.ismethod(callee) and isinstance(callee.__self__, nn.Module):
             return self._inline(callee.__func__, (callee.__self__, *args), kwargs)
         if isinstance(callee, Owner):
-            kind = type(callee.thing).__name__
-            recording.guards.append(Expr(f"runs_as({callee.source}, {kind!r})"))
+            stock = stock_as_code(kind=kind_of(type(callee.thing)))
+            recording.guards.append(Expr(f"is_stock({callee.source}, {stock})"))
             return self._inline(type(callee.thing).forward, (callee, *args), kwargs, callee)
         if isinstance(callee, Method):
             return self._inline(callee.function, (callee.owner, *args), kwargs, callee.owner)

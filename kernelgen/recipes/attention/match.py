@@ -139,6 +139,6 @@ def _changes_in_place(node: ast.AST) -> bool:
 def _split_heads(parts: Cut, head: Head, head_counts: str) -> str:
     arguments = ["qkv", *parts.angles, head_counts]
     if head.norm:
-        arguments += [f"self.{name}" for name in head.norms]
+        arguments += [f"self.{name}.weight" for name in head.norms]
         arguments.append(head.norm.eps_of(f"self.{head.norms[0]}"))
     return f"{', '.join(head.results)} = split_heads({', '.join(arguments)}{head.options})"

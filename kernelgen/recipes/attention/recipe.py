@@ -17,11 +17,12 @@ from ...plan.facts import Facts
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, agreed, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
+from ...plan.stock import skips_as_built, stock_as_code
 from ..norm.match import Norm, match_norms
 from .match import Attention, match_attention
 
 MERGED = "qkv_proj"
-_PROVIDED = ("project", "rms_norm_of", "rope", "split_heads")
+_PROVIDED = ("project", "rms_norm", "rope", "split_heads")
 
 
 def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
@@ -64,6 +65,9 @@ def _spec(
     moved = [limits.NEW_NAMES, limits.NO_QUANTISED_SAVE]
     merged = [*moved, limits.merged_names(parts, MERGED)] if parts else []
     does = _summary(found, norms)
+    carried = code.carry(cls, forward, provided=_PROVIDED)
+    assumed = found.assumed(facts, cls) | relied_on(facts, cls, norm_calls)
+    skips = skips_as_built([*(found.head.norms if found.head else ()), *norms])
     return KernelSpec(
         recipe,
         Use(facts.key_for(cls), request.name or "FusedAttention"),
@@ -76,10 +80,11 @@ def _spec(
             "head": found.head,
             "bias": bool(parts) and stock.get_submodule(parts[0]).bias is not None,
             "projection": projection,
-            "forward": code.carry(cls, forward, provided=_PROVIDED),
+            "forward": carried,
             "init": init,
             "compiles": compile_flag([] if found.head else facts.calls_of(cls)),
-            "assumed": found.assumed(facts, cls) | relied_on(facts, cls, norm_calls),
+            "assumed": assumed,
+            "description": stock_as_code(assumed, skips, carried.fingerprint),
         },
         rules=rules.require_for_class(facts, cls, local),
         limits=(limits.PATCHES_STAY, limits.RECORDERS_CHANGE, *merged),
@@ -113,8 +118,9 @@ def _through_ops(node: ast.AST, stock: nn.Module, norms: dict[str, Norm]) -> ast
         return None
     name, x = code.own_attribute(node.func) or "", ast.unparse(node.args[0])
     if norm := norms.get(name):
-        eps = norm.eps_of(f"self.{name}")
-        return code.expression(f"rms_norm_of(self.{name}, {x}, {eps}{norm.options})")
+        return code.expression(
+            norm.in_layer(x, f"self.{name}.weight", "", norm.eps_of(f"self.{name}"))
+        )
     if type(getattr(stock, name, None)) is nn.Linear:
         return code.expression(f"project({x}, self.{name})")
     return None

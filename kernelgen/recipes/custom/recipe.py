@@ -15,6 +15,7 @@ from ...plan.facts import Facts, is_torch_class
 from ...plan.names import package_name
 from ...plan.probing import NoMatch
 from ...plan.spec import KernelSpec, Recipe, Request
+from ...plan.stock import stock_as_code
 from .moves import rules_for, use_new_names
 from .own_code import copy_of
 from .scaffolds import scaffolds
@@ -69,6 +70,10 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, found: Layer
     stated += [_COPIED.format(stock=cls.__name__)] * bool(copied)
     stated += [limits.NEW_NAMES] * bool(local)
     stated += [limits.merged_names(parts, name) for name, parts in request.merges.items()]
+    carried = code.carry(cls, forward, provided=found.provided)
+    # Torch's own forwards keep their meaning, while their text differs between its releases.
+    holds_a_copy = found.copies_forward or recipe.name == "derived"
+    is_watched = holds_a_copy and not (copied or is_torch_class(cls))
     return KernelSpec(
         recipe,
         Use(facts.key_for(cls), layer) if init else stateless_use(facts, cls, layer),
@@ -78,7 +83,8 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, found: Layer
             "stock": cls.__name__,
             "code": found,
             "derived": recipe.name == "derived",
-            "forward": code.carry(cls, forward, provided=found.provided),
+            "forward": carried,
+            "description": stock_as_code(copied=carried.fingerprint * is_watched),
             "copied": copied,
             "init": init,
             "renames": request.renames,

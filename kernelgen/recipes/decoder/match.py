@@ -15,8 +15,10 @@ from ...plan.facts import Facts
 from ...plan.names import module_name
 from ...plan.probing import NoMatch, agreed
 from ...templates.package.decoder import children as runtime
+from ...templates.package.decoder.layer_norms import LayerNorm
+from ...templates.package.decoder.rms_norms import RmsNorm
 from ..mlp.match import match_mlps
-from ..norm.match import match_norms
+from ..norm.match import Norm, match_norms
 from . import copies, fusing
 from .attention import match_attention
 
@@ -128,14 +130,10 @@ class _Matcher:
 
     def _norm(self, cls: type, modules: list[nn.Module], name: str) -> Part:
         norms = match_norms(modules)
-        hows = [
-            runtime.Norm(
-                n.eps_attribute or n.eps, n.weight, n.bias, n.centered, n.offset, n.cast_first
-            )
-            for n in norms
-        ]
         assumes = relied_on(self.facts, cls, handled=norms[0].handled, named=name)
-        return Part("norm", cls, _as_code(agreed(hows, "formula")), assumes=assumes)
+        return Part(
+            "norm", cls, _as_code(agreed([*map(_as_step, norms)], "formula")), assumes=assumes
+        )
 
     def _mlp(self, cls: type) -> list[Part]:
         mlp = match_mlps(self.facts, cls)
@@ -144,7 +142,7 @@ class _Matcher:
             raise NoMatch("it has more steps than projections and an activation")
         rates = tuple(filter(None, (mlp.inner_dropout, mlp.outer_dropout)))
         activation = mlp.activation_attribute or mlp.activation
-        how = runtime.Mlp(mlp.first, activation, mlp.down, mlp.gated, rates)
+        how = runtime.Mlp(mlp.first, activation, mlp.down, mlp.gated, rates, mlp.casts)
         stock = self.facts.modules[self.facts.paths_by_class[cls][0]]
         skips = tuple(name for name, _ in stock.named_children() if name not in layers)
         assumes = relied_on(self.facts, cls, handled=mlp.handled)
@@ -167,6 +165,13 @@ class _Matcher:
         if not forward.args.args[1:] or not ("block" in kinds or (adds and "norm" in kinds)):
             raise NoMatch("it isn't a part of the layer's residual path")
         return [_copy("block", cls, forward), *inside]
+
+
+def _as_step(norm: Norm) -> Any:
+    eps, rest = norm.eps_attribute or norm.eps, (norm.offset, norm.cast_first, norm.gives)
+    if norm.op == "rms_norm":
+        return RmsNorm(eps, norm.weight, *rest)
+    return LayerNorm(eps, norm.weight, norm.bias, norm.centered, *rest)
 
 
 def _copy(kind: Any, cls: type, forward: ast.FunctionDef) -> Part:

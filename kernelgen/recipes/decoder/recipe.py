@@ -53,6 +53,7 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
             "cls": cls,
             "found": layer,
             "methods": methods,
+            "norm_class": next((p.how.split("(")[0] for p in layer.parts if p.kind == "norm"), ""),
             "compiles": compile_flag([] if _is_usual(facts, cls, layer) else facts.calls_of(cls)),
             "described": _grouped(layer.parts),
             "imports": sorted({line for method in methods for line in method.imports}),

@@ -96,7 +96,7 @@ def _require_the_formula(stock: Any) -> None:
         weights = weights_of(module)
     except AttributeError:
         raise NoMatch("its weights have other names than the interface gives them") from None
-    count, width, _ = weights[2].shape
+    count, width, _ = weights[1].weight.shape
     for scale, training in ((1.0, False), (50.0, False), (1.0, True)):
         with seeded():
             x = scale * torch.randn(9, width, dtype=torch.float64)

@@ -15,6 +15,7 @@ from ...plan.launches import in_bfloat16, launches, stock_launches
 from ...plan.names import module_name
 from ...plan.probing import choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
+from ...plan.stock import stock_as_code
 from ...plan.stock_code import require_importable, signature_of
 from ...templates.package.router.reference import Routing
 from .match import Experts, block_of, host_of, match_experts
@@ -22,7 +23,7 @@ from .router import NAMES, Router, find_router
 
 STOCK_EXPERTS = (
     "Experts that are quantised, offloaded or under a LoRA run the stock code, and so do those for "
-    "which `experts_implementation` names a Hub kernel."
+    "which you choose an `experts_implementation`."
 )
 QUANTISED = (
     "This checkpoint is quantised. Where that includes its experts, their kernels run only if it "
@@ -96,7 +97,9 @@ def _router_context(facts: Facts, router: Router, true: Any) -> dict[str, Any]:
         "routing": ", ".join(f"{f}={settings[f]}" for f in Routing._fields if f in settings),
         "true_routing": router.routing(true),
         "expert_count": len(true.get_submodule(router.linear).weight),
-        "assumed": relied_on(facts, router.cls, handled=[*handled, router.linear]),
+        "description": stock_as_code(
+            relied_on(facts, router.cls, handled=[*handled, router.linear])
+        ),
     }
 
 

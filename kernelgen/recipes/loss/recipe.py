@@ -13,8 +13,8 @@ from .match import find_backbone, match_loss
 
 LIMITS = (
     "In `train()` with labels, the output's `logits` are computed only if they are read, which "
-    "takes their full memory. Reading them after the optimizer's step, or from a compiled model, "
-    "is an error. `model.fused_loss.enabled = False` goes back to the stock loss.",
+    "takes their full memory. Asking for the loss's gradient at them, or reading those of a "
+    "compiled model, is an error. `model.fused_loss.enabled = False` goes back to the stock loss.",
     "The loss is right but saves no memory, with one warning, when the head is wrapped (by LoRA "
     "or `modules_to_save`), quantised, offloaded, hooked or sharded on its own, and when the model "
     "has a `loss_function` that you set.",

@@ -33,6 +33,7 @@ class Mlp:
     residual: str | None  # the name of a second input
     bias: bool = False  # of the first layers
     mergeable: bool = False
+    casts: bool = False  # it gives `down` its input in the dtype of its weight, as T5 does
     activation_attribute: str | None = None  # where the module keeps it, if it does
     # The attributes that hold dropout rates: before the last layer, and after it.
     inner_dropout: str | None = None
@@ -47,6 +48,17 @@ class Mlp:
         """The stock module's attributes that a Layout reads itself."""
         rates = self.inner_dropout, self.outer_dropout
         return *self.first, *self.later, self.activation_attribute, *rates
+
+    @property
+    def dropouts(self) -> dict[str, str]:
+        """By place: the path of the dropout module, or else of the attribute with the rate."""
+        rates = {"inner_dropout": self.inner_dropout, "outer_dropout": self.outer_dropout}
+        return {place: rate.removesuffix(".p") for place, rate in rates.items() if rate}
+
+    def skipped(self, stock: nn.Module) -> list[str]:
+        """The children that a Layout doesn't call."""
+        called = *self.first, *self.later, *self.dropouts.values()
+        return [name for name, _ in stock.named_children() if name not in called]
 
     def after(self, keep_projections: bool) -> tuple[str, ...]:
         """The names of the first layers in the Layout, after any merge."""
@@ -131,9 +143,19 @@ def _with_details(module: nn.Module, mlp: Mlp) -> Mlp:
     biases = {layer.bias is not None for layer in layers}
     plain = all(type(layer) is nn.Linear for layer in layers) and len(biases) == 1
     attribute = next((n for n, m in module.named_children() if _computes(m, mlp.activation)), None)
-    return replace(
-        mlp, bias=any(biases), mergeable=plain and len(layers) == 2, activation_attribute=attribute
-    )
+    mlp = replace(mlp, bias=any(biases), mergeable=plain and len(layers) == 2)
+    return replace(mlp, activation_attribute=attribute, casts=_casts(module, mlp))
+
+
+def _casts(module: nn.Module, mlp: Mlp) -> bool:
+    """Whether it runs with its last layer in another dtype than the rest."""
+    mixed = copy.deepcopy(module)
+    mixed.get_submodule(mlp.down).float()
+    try:
+        run(mixed, *_arguments(module, mlp))
+    except NoMatch:
+        return False
+    return True
 
 
 def _computes(child: nn.Module, activation: str | None) -> bool:

@@ -13,6 +13,7 @@ from ...plan.facts import Facts
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
+from ...plan.stock import skips_as_built, skips_as_planned, stock_as_code
 from ...plan.stock_code import InitSignature, require_importable, signature_of
 from .match import MERGED, Mlp, match_mlps, widths
 
@@ -23,6 +24,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     )
     layer = request.name or "GatedMLP"
     stock = facts.modules[facts.paths_by_class[cls][0]]
+    assumed, skipped = relied_on(facts, cls, handled=mlp.handled), mlp.skipped(stock)
     context = {
         "stock": cls.__name__,
         "home": cls.__module__,
@@ -31,16 +33,18 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         "input": first_parameter(cls),
         "widths": widths(stock, mlp),
         "init": init,
-        "assumed": relied_on(facts, cls, handled=mlp.handled),
+        "assumed": assumed,
+        "description": stock_as_code(assumed, skips_as_built(skipped)),
     }
     summary = f"replaces `{cls.__name__}`, with the activation and the product in one launch."
     use = Use(facts.key_for(cls), layer)
     spec = KernelSpec(recipe, use, recipe.name, summary, context)
     if request.stateless:
+        planned = stock_as_code(assumed, skips_as_planned(stock, skipped))
         yield replace(
             spec,
             use=stateless_use(facts, cls, layer),
-            context={**context, "init": None},
+            context={**context, "init": None, "description": planned},
             limits=limits.stateless(layer),
         )
         return

@@ -1,11 +1,15 @@
 """Finding out which norm a module computes, by running it."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations, product
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from ...plan.probing import (
     NoMatch,
@@ -28,6 +32,7 @@ class Norm:
     bias: str | None
     eps: float
     eps_attribute: str | None  # None if eps is a literal in its code
+    gives: str = ""  # "weight": its weight's dtype. "autocast": float32 under autocast
 
     @property
     def kind(self) -> str:
@@ -56,6 +61,11 @@ class Norm:
         if self.op == "layer_norm":
             parameters.append(bias if self.bias else "None")
         return f"{self.op}({x}, {', '.join(parameters)}, {eps}{self.options})"
+
+    def in_layer(self, x: str, weight: str, bias: str, eps: object) -> str:
+        """`call`, with the casts that give the stock dtype."""
+        x = f"widened_by_autocast({x})" if self.gives == "autocast" else x
+        return self.call(x, weight, bias, eps) + f".to({weight}.dtype)" * (self.gives == "weight")
 
     def eps_of(self, owner: str) -> str:
         return f"{owner}.{self.eps_attribute}" if self.eps_attribute else repr(self.eps)
@@ -98,8 +108,8 @@ def match_norm(stock: nn.Module) -> Norm:
                 close(y, reference.layer_norm(x, scale, shift, eps, bool(centered), offset))
                 for x, y in zip(inputs, outputs, strict=True)
             ):
-                cast_first = _casts_first(module, rows)
-                return Norm(bool(centered), offset, cast_first, weight, bias, eps, attribute)
+                variant = bool(centered), offset, _casts_first(module, rows)
+                return Norm(*variant, weight, bias, eps, attribute, _gives(module, rows))
     raise NoMatch("no variant of the reference gives its output")
 
 
@@ -112,6 +122,25 @@ def _casts_first(module: nn.Module, x: torch.Tensor) -> bool:
     if run(module.bfloat16(), x.bfloat16()).dtype != torch.bfloat16:
         raise NoMatch("its output's dtype differs from its input's")
     return mixed == torch.float32
+
+
+def _gives(module: nn.Module, x: torch.Tensor) -> str:
+    """`Norm.gives`, for a module in bfloat16."""
+    with suppress(NoMatch):  # torch's own refuse an input of another dtype
+        if [*module.parameters()] and run(module, x).dtype == torch.bfloat16:
+            return "weight"
+    with suppress(NoMatch), _AsCudaAutocast():
+        if run(module, x.bfloat16()).dtype == torch.float32:
+            return "autocast"
+    return ""
+
+
+class _AsCudaAutocast(TorchFunctionMode):
+    """It runs torch's own norms in float32, which autocast for a CPU doesn't."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.float() if func in (F.layer_norm, F.rms_norm) else result
 
 
 def _fingerprint(output: object) -> object:

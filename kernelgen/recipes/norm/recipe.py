@@ -11,13 +11,14 @@ import torch
 from ...core.card import Use
 from ...core.errors import Refused
 from ...plan import limits, rules
-from ...plan.assumptions import arguments_relied_on
+from ...plan.assumptions import arguments_relied_on, relied_on
 from ...plan.chain import first_parameter
 from ...plan.conflicts import stateless_use
 from ...plan.facts import Facts, is_torch_class
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, agreed, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request, Rule
+from ...plan.stock import stock_as_code
 from ...plan.stock_code import is_importable, signature_of
 from .match import Norm, match_norms
 
@@ -36,6 +37,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         "stock": cls.__name__,
         "stock_import": None,
         "norm": norm,
+        "description": stock_as_code(relied_on(facts, cls, handled=norm.handled)),
         "input": first_parameter(cls),
         "widths": sorted({width for each in instances if (width := _width(each))}),
     }
@@ -97,7 +99,7 @@ def _match(facts: Facts, cls: type, kind: str) -> tuple[Norm, list[Norm]]:
         raise NoMatch(f"it computes {found[0].kind}", "new", found[0].kind.lower())
     agreed([(n.centered, n.eps_attribute or n.eps) for n in found], "formula")
     weighted = [norm for norm in found if norm.weight] or found
-    agreed([(n.offset, n.cast_first, n.weight) for n in weighted], "scaling")
+    agreed([(n.offset, n.cast_first, n.weight, n.gives) for n in weighted], "scaling")
     return replace(weighted[0], bias=next((n.bias for n in found if n.bias), None)), found
 
 

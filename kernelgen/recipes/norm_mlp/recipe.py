@@ -12,6 +12,7 @@ from ...plan.facts import Facts
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, agreed
 from ...plan.spec import KernelSpec, Recipe, Request, Rule
+from ...plan.stock import skips_as_built, stock_as_code
 from ..mlp.match import MERGED, Mlp, match_mlps, widths
 from ..norm.match import Norm, match_norms
 
@@ -41,7 +42,13 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         )
 
     # For one token, a weighted RMSNorm is fused into the first projection, if there is only one.
-    one_launch = bool(norm.weight) and norm.op == "rms_norm" and len(first) == 1
+    one_launch = bool(norm.weight) and norm.op == "rms_norm" and len(first) == 1 and not norm.gives
+    assumed = {
+        "norm": relied_on(facts, chain.classes[0], handled=norm.handled, named=norm_name),
+        "mlp": relied_on(facts, chain.classes[1], handled=mlp.handled, named=mlp_name),
+        "parent": wiring(facts, chain),
+    }
+    skips = skips_as_built(mlp.skipped(stock), "self.stock_mlp")
     yield KernelSpec(
         recipe,
         Use(chain.key(), request.name or f"{norm.kind}MLP"),
@@ -51,11 +58,9 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             "norm": norm,
             "mlp": mlp,
             "chain": chain,
-            "assumed": {
-                "norm": relied_on(facts, chain.classes[0], handled=norm.handled, named=norm_name),
-                "mlp": relied_on(facts, chain.classes[1], handled=mlp.handled, named=mlp_name),
-                "parent": wiring(facts, chain),
-            },
+            "assumed": assumed,
+            "description": stock_as_code(assumed["mlp"], skips),
+            "moved": [*mlp.first, *mlp.later],
             "first": [_attribute(path) for path in first],
             "later": [_attribute(path) for path in mlp.later],
             "merges": bool(merges),

@@ -10,6 +10,7 @@ from .._ops import ops
 # If no binary was built for this Torch's CUDA version, the loader picks a variant without one.
 AVAILABLE = hasattr(ops, "compiled")
 INTERPRETED = False
+DTYPES = (torch.float16, torch.float32, torch.bfloat16)
 
 _NO_BINARY = (
     f"the package has no binary for Torch {torch.__version__} with CUDA {torch.version.cuda}"

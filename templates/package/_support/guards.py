@@ -1,35 +1,9 @@
-"""What a derived op and its layer test on each call, to stay equal to the code they came from."""
+"""The dtypes and the strides of a derived op's tensors."""
 
-import functools
 from typing import Any, Optional
 
 import torch
-from torch import Tensor, nn
-
-from .runtime import has_hooks, is_wrapped
-
-
-def runs_as(child: Optional[nn.Module], kind: str) -> bool:
-    """Whether calling `child` would run just the forward of the class `kind`.
-
-    Only then may a kernel do its maths in its place. Another kernel's Layout computes the same.
-    """
-    name = type(child).__name__
-    return (
-        child is not None
-        and (name == kind or name.endswith("Layout"))
-        and not has_hooks(child)
-        and not is_wrapped(child)
-    )
-
-
-def function_name(function: Any) -> str:
-    """With the arguments that it is bound to, if it is a partial."""
-    if not isinstance(function, functools.partial):
-        return getattr(function, "__name__", "")
-    bound = [f"{value}" for value in function.args]
-    bound += [f"{name}={value}" for name, value in function.keywords.items()]
-    return f"{function_name(function.func)}({', '.join(bound)})"
+from torch import Tensor
 
 
 def promoted(*tensors: Optional[Tensor]) -> torch.dtype:
@@ -56,8 +30,3 @@ def row_stride(x: Optional[Tensor]) -> int:
 def dense_rows(x: Any) -> Any:
     """`x`, or a copy if it has no row stride."""
     return x if x is None or row_stride(x) else x.contiguous()
-
-
-def widened_by_autocast(x: Any) -> Any:
-    """Under autocast the stock code gives float32, and a float32 input makes the kernel do so."""
-    return x.float() if torch.is_autocast_enabled("cuda") and x is not None and x.is_cuda else x

@@ -8,8 +8,6 @@ from typing import Any, Callable
 
 from torch import Tensor, nn
 
-_BUILT_IN = (None, "auto", "eager", "grouped_mm", "batched_mm")
-
 
 def take_over(block: nn.Module, path: str, cls: type) -> Any:
     """Make the module at `path` in `block` a `cls`, which extends its class and changes no state.
@@ -42,11 +40,6 @@ def is_experts(module: nn.Module) -> bool:
 
 def stock_gate(experts: Any) -> Callable[[Tensor], Tensor]:
     return experts._apply_gate if experts.has_gate else experts.act_fn
-
-
-def has_chosen_kernel(experts: Any) -> bool:
-    """Whether `experts_implementation` names another kernel, such as SonicMoE."""
-    return experts.config._experts_implementation not in _BUILT_IN
 
 
 def is_offloaded(module: nn.Module) -> bool:

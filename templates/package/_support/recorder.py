@@ -20,7 +20,7 @@ _ALLOCATORS = {"new_empty", "new_empty_strided", "empty_like"}
 
 
 class Recorder(TorchFunctionMode):
-    """A tensor is seen if it is one of `tensors`, or if the function has made it from those."""
+    """Calls a tensor "seen" if its shape is in the tape's key: `tensors`, and results from them."""
 
     def __init__(self, tensors: Sequence[Any], unseen: Sequence[Any]) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Recorder(TorchFunctionMode):
         self.places: dict[int, int] = {}  # by id
         for place, value in enumerate((*tensors, *unseen)):
             if value is not None and self.places.setdefault(id(value), place) != place:
-                self.tape.twins.append((self.places[id(value)], place))
+                self.tape.aliased_inputs.append((self.places[id(value)], place))
         self.unseen = {id(value) for value in unseen if value is not None}
         self.first, self.device, self.stream = tensors[0], tensors[0].device, 0
         self.modes = self._modes()
@@ -66,7 +66,7 @@ class Recorder(TorchFunctionMode):
 
     def launch(self, launch: Any, programs: int, tensors: Sequence[Any], scalars: tuple) -> None:
         direct, tape = self._unrecorded(launch, programs, tensors, *scalars), self.tape
-        # A descriptor isn't seen: it holds an address.
+        # A TMA descriptor embeds a pointer, so its launch can't be replayed.
         self.is_complete &= all(tensor is None or self._is_seen(tensor) for tensor in tensors)
         if direct is None or not self.is_complete:
             tape.step(launch, [*map(self._place, (programs, tensors, *scalars))])
@@ -114,7 +114,7 @@ class Recorder(TorchFunctionMode):
         return torch.is_grad_enabled(), autocast_dtype(self.first)
 
     def _require_same_modes(self) -> None:
-        """A tape can't switch them. Grad mode is off in an autograd node, which it would lose."""
+        """A tape can't switch grad mode or autocast. So it can't hold an autograd node either."""
         self.is_complete &= self._modes() == self.modes
 
     def _call(

@@ -11,7 +11,7 @@ from typing import Any, Callable, Optional
 import torch
 
 from .recorder import Recorder
-from .runtime import recording
+from .runtime import is_dispatch_observed, recording
 from .tape import Tape
 
 MOST_TAPES = 256  # of one function. Each new sequence length takes one.
@@ -23,13 +23,16 @@ class Tapes(dict[tuple, Optional[Tape]]):
     def run(
         self, call: Callable[[], Any], settings: Hashable, tensors: Sequence, unseen: Sequence = ()
     ) -> Any:
-        """`call()`. `tensors` are its plain tensors, or None.
+        """The result of `call()`, from its tape if it has one. `tensors` are plain, or None.
 
         What it does must follow from `settings` and from the tensors' shapes, strides, dtypes,
-        devices and need of gradients. It may only hand the `unseen` values on. If it reads more of
-        a tensor, such as its values or its address, or uses any other, it is called every time.
+        devices and need of gradients. `unseen` values, such as a mask or a cache, may change shape
+        between calls, so it may pass them on but not look at them. If it reads a tensor's values or
+        its address, or uses a tensor that isn't listed, it is called every time.
         """
         if recording.recorder is not None:  # the caller's tape takes these steps
+            return call()
+        if is_dispatch_observed():  # a recording and its replay allocate differently
             return call()
         traits: list[Any] = [settings, tensors[0].is_cuda and torch.cuda.current_device()]
         values = [*tensors, *unseen]
@@ -51,7 +54,7 @@ class Tapes(dict[tuple, Optional[Tape]]):
                 self.clear()
             result, self[key] = Recorder(tensors, unseen).record(call)
             return result
-        for one, other in tape.twins:
+        for one, other in tape.aliased_inputs:
             if values[one] is not values[other]:
                 return call()
         return tape.play(values)

@@ -23,7 +23,7 @@ class Tape:
         self.first_constant = inputs + len(present)
         self.constants: list[Any] = []  # with None where a step puts its result
         self.steps: list[tuple[int, Callable[..., Any], Callable[[list], Sequence]]] = []
-        self.twins: list[tuple[int, int]] = []  # inputs that were one object, and have to be again
+        self.aliased_inputs: list[tuple[int, int]] = []  # a replay needs the same aliasing
         self.dtype = tensors[0].dtype
         self.new: dict[int, Tensor] = {}  # by place, until `finish`
 
@@ -58,9 +58,9 @@ class Tape:
         return self.addresses[place]
 
     def finish(self, result: int, handed: set[int]) -> None:
-        """Allocate ahead of the steps. `handed` are the places that they take, not by address.
+        """Put the allocations before the steps. `handed` are the places that torch calls take.
 
-        Any other new tensor is scratch space for launches, and small ones share a buffer.
+        Any other new tensor is only scratch space for launches, and small ones share a buffer.
         """
         later, self.steps, offsets, size = self.steps, [], {}, 0
         for place, tensor in self.new.items():

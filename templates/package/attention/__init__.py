@@ -3,12 +3,12 @@
 from typing import Any, Optional
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
 from .._support.replay import called_at_each_replay, replayed
-from .._support.runtime import fall_back, needs_grad, opaque, unhooked_weight, use_kernel
+from .._support.runtime import fall_back, needs_grad, opaque, use_kernel
 from . import reference
 
 if backend.AVAILABLE:
@@ -20,8 +20,8 @@ def split_heads(
     cos: Tensor,
     sin: Tensor,
     heads: list[int],
-    q_norm: Optional[nn.Module] = None,
-    k_norm: Optional[nn.Module] = None,
+    q_weight: Optional[Tensor] = None,
+    k_weight: Optional[Tensor] = None,
     eps: float = 0.0,
     *,
     offset: float = 0.0,
@@ -29,21 +29,16 @@ def split_heads(
     angles: str = "columns",
     gated: bool = False,
 ) -> tuple[Tensor, ...]:
-    """q, k and v as (batch, heads, tokens, size), from one merged projection.
+    """From `qkv`, (batch, tokens, width), to q, k and v as (batch, heads, tokens, size).
 
-    `heads` holds the number of q, k and v heads. The norms are RMSNorms that scale by
-    `offset + weight`, over each head or over all heads together. `pairs` and `angles` are among
+    `cos` and `sin` are (batch or 1, tokens, angles), and `heads` holds the number of q, k and v
+    heads. The weights are those of RMSNorms that scale by `offset + weight`: (size,) for a norm of
+    each head, or (heads * size,) for one of all heads together. `pairs` and `angles` are among
     `reference.PAIRS` and `reference.ANGLES`.
 
     With `gated`, each q head is followed by a gate of its size, and `heads[0]` counts both. The
     gates are then a fourth result, as (batch, tokens, width).
     """
-    q_weight = k_weight = None
-    if q_norm is not None and k_norm is not None:
-        q_weight, k_weight = unhooked_weight(q_norm), unhooked_weight(k_norm)
-        if q_weight is None or k_weight is None:
-            q_weight = k_weight = None
-            qkv = _call_norms(qkv, heads, q_norm, k_norm, gated)
     tensors: Any = qkv, cos, sin, q_weight, k_weight
     settings = heads, eps, offset, pairs, angles, gated
     if use_kernel(*tensors) and _fits(qkv, cos, sin, heads, angles):
@@ -72,21 +67,6 @@ def angles_fit(cos: Tensor, sin: Tensor, angles: str, batch: int, tokens: int, s
         and 0 < width <= size
     )
     return fits or fall_back("the rotary kernel takes one row of angles for each token")
-
-
-def _call_norms(
-    qkv: Tensor, heads: list[int], q_norm: nn.Module, k_norm: nn.Module, gated: bool
-) -> Tensor:
-    q, k, v = qkv.unflatten(-1, (sum(heads), -1)).split(heads, dim=2)
-
-    def normed(norm: nn.Module, x: Tensor) -> Tensor:
-        return norm(x if norm.weight.shape[0] == x.shape[3] else x.flatten(2)).reshape(x.shape)
-
-    if gated:
-        q = torch.stack([normed(q_norm, q[:, :, 0::2]).to(v), q[:, :, 1::2]], 3).flatten(2, 3)
-    else:
-        q = normed(q_norm, q).to(v)
-    return torch.cat([q, normed(k_norm, k).to(v), v], dim=2).flatten(2)
 
 
 def _fits(qkv: Tensor, cos: Tensor, sin: Tensor, heads: list[int], angles: str) -> bool:

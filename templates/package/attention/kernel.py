@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, processor_count, take_turn
+from .._support.launch import Launch, take_turn
 from .._support.partial_sums import new_parts, totals
+from . import tuning
 from .pairing_kernel import pairing
 
 Variant = tuple[float, str, str, bool]  # offset, pairs, angles and gated, as in `split_heads`
@@ -313,7 +314,7 @@ def backward(
     batch, tokens, _, size = grads[0].shape
     heads = tuple(grad.shape[2] for grad in grads)
     dqkv = grads[0].new_empty((batch, tokens, sum(heads) * size))
-    programs = min(batch * tokens, 4 * processor_count(cos.get_device()))
+    programs = tuning.backward_programs(batch * tokens, cos.get_device())
     parts = [new_parts(programs, weight) for weight in (q_weight, k_weight)]
     whole = _norms_whole(q_weight, k_weight, heads[:3], size)
     launch = _launch(heads_backward, heads[:3], size, cos.shape[2], whole, variant)
@@ -339,8 +340,6 @@ def _launch(
     kernel: Any, heads: tuple[int, ...], size: int, angle_width: int, whole: bool, variant: Variant
 ) -> Launch:
     (q, k, v), (offset, pairs, angles, gated) = heads, variant
-    elements = triton.next_power_of_2(q) * triton.next_power_of_2(size)
-    warps = min(16, max(1, elements // (1024 if kernel is heads_forward else 256)))
     return Launch(
         kernel,
         Q=q,
@@ -354,5 +353,5 @@ def _launch(
         ANGLE_WIDTH=angle_width,
         WHOLE=int(whole),
         OFFSET=offset,
-        num_warps=warps,
+        num_warps=tuning.warps(q, size, kernel is heads_backward),
     )

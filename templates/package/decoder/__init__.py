@@ -1,7 +1,7 @@
 """A layer's steps, each fused with the norm before it and the residual sum after it.
 
-The functions take the layer's own modules. One that is hooked, wrapped, replaced, quantised,
-offloaded or sharded is called, with the values that the stock layer gives it.
+The functions take the layer's own modules. One that fails `is_stock`, such as a hooked, wrapped or
+quantised one, is called, with the values that the stock layer gives it.
 """
 
 from typing import Any, NamedTuple, Optional
@@ -10,36 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from .._support.assumptions import value_at
+from .._support.projection import projection_of
 from .._support.replay import called_in_training
-from .._support.runtime import autocasts, needs_grad, use_kernel
-from ..layer_norm import layer_norm
-from ..mlp import activate
-from ..rms_norm import rms_norm
+from .._support.runtime import autocast_dtype, autocasts, use_kernel, widened_by_autocast
+from .._support.stock import Stock, is_stock
+from ..mlp import activate, cast_for
 from . import branch
-from .attention import attend, attend_with_sinks
-from .children import (
-    NOT_JOINED,
-    Copy,
-    Joined,
-    Mlp,
-    Norm,
-    describe,
-    how_to_compute,
-    is_untouched,
-    join_norm,
-    variant_of,
-    weights_of,
-)
+from .attention import attend
+from .children import Copy, Mlp, describe, how_to_compute, is_norm
 from .layer_tapes import replayed_layer
-from .reference import Settings
+from .reference import Inputs, Settings
 
 __all__ = [
     "Around",
     "Copy",
     "Mlp",
-    "Norm",
     "attend",
-    "attend_with_sinks",
     "describe",
     "finish",
     "normalize",
@@ -66,10 +52,16 @@ class Around(NamedTuple):
         return Around(None, lambda y: normalize(own_dropout(y), post_norm), dropout, gain, residual)
 
 
-_NOTHING, _NO_LAYER = Around(), (None, None)
+class _Joined(NamedTuple):
+    """A norm that a matmul's launch or autograd node takes in."""
+
+    norm: Any = None
+    weight: Optional[Tensor] = None
+
+
+_NOTHING, _NOT_JOINED = Around(), _Joined()
+_DROPOUT, _IDENTITY = Stock(nn.Dropout), Stock(nn.Identity)
 _MOST_LAYERS = 3  # that one launch reads
-_rms_norm = called_in_training(rms_norm)
-_layer_norm = called_in_training(layer_norm)
 _activate = called_in_training(activate)
 
 
@@ -95,7 +87,7 @@ def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, list[int]]:
-    """The outputs of `layers` for `norm(x)` side by side, and the width of each."""
+    """The outputs of `layers` for `norm(x)` side by side, (..., widths), and each one's width."""
     if len(layers) > _MOST_LAYERS:
         x = normalize(x, norm)
         head, widths = project_together(x, None, layers[:_MOST_LAYERS])
@@ -113,16 +105,13 @@ def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, l
 def normalize(x: Tensor, norm: Any) -> Tensor:
     """`norm(x)`, or `x` if there is no norm."""
     how = how_to_compute(norm)
-    if type(how) is not Norm:
+    if not is_norm(how):
         return x if norm is None else norm(x)
     weight = None if how.weight is None else getattr(norm, how.weight)
-    eps, offset, cast_first = variant_of(norm, how)
-    if not how.centered and how.bias is None:
-        return _rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
     bias = None if how.bias is None else getattr(norm, how.bias)
-    return _layer_norm(
-        x, weight, bias, eps, centered=how.centered, offset=offset, cast_first=cast_first
-    )
+    x = widened_by_autocast(x) if how.gives == "autocast" else x
+    y = _with_eps(how, norm).apply(x, weight, bias)
+    return y.to(weight.dtype) if weight is not None and how.gives == "weight" else y
 
 
 def finish(y: Any, around: Around) -> Any:
@@ -149,7 +138,7 @@ def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
         hidden = _activate(first[0](x), how.activation, up=first[1](x))
     else:
         hidden = _activate(first[0](x), how.activation, gated=how.gated)
-    return run(down, around.after(), hidden)
+    return run(down, around.after(), cast_for(down, hidden) if how.casts else hidden)
 
 
 def _drops(mlp: nn.Module, how: Mlp) -> bool:
@@ -161,21 +150,39 @@ def _drops(mlp: nn.Module, how: Mlp) -> bool:
     return False
 
 
-def _enter(x: Tensor, norm: Any) -> tuple[Tensor, Joined]:
+def _with_eps(how: Any, norm: nn.Module) -> Any:
+    """`how`, with the value of the norm's eps in place of the attribute's name."""
+    eps, *others = how
+    return type(how)(getattr(norm, eps), *others) if isinstance(eps, str) else how
+
+
+def _join(norm: Any, x: Tensor) -> _Joined:
+    """A matmul can take in a norm that has no bias, and that keeps to the dtype of `x`."""
+    how = how_to_compute(norm)
+    if not is_norm(how) or how.bias is not None:
+        return _NOT_JOINED
+    weight = norm._parameters.get(how.weight)
+    widens = how.gives == "autocast" and autocast_dtype(x) is not None
+    if weight is None or weight.dtype is not x.dtype or widens:
+        return _NOT_JOINED
+    return _Joined(_with_eps(how, norm), weight)
+
+
+def _enter(x: Tensor, norm: Any) -> tuple[Tensor, _Joined]:
     """A norm is left for the matmul to take in if it can. Any other is applied here."""
     if norm is None:
-        return x, NOT_JOINED
-    joined = join_norm(norm, x.dtype)
-    return normalize(x, norm) if joined[0] is None else x, joined
+        return x, _NOT_JOINED
+    joined = _join(norm, x)
+    return normalize(x, norm) if joined.norm is None else x, joined
 
 
-def _apply(x: Tensor, joined: Joined) -> Tensor:
-    return x if joined[0] is None else branch.fused_norm(x, *joined)
+def _apply(x: Tensor, joined: _Joined) -> Tensor:
+    return x if joined.norm is None else joined.norm.apply(x, joined.weight)
 
 
 def _fused(
     x: Tensor,
-    joined: Joined,
+    joined: _Joined,
     around: Around,
     first: list[Any],
     down: Any = None,
@@ -184,37 +191,36 @@ def _fused(
     """`reference.branch`, or None if the linear layers have to be called."""
     if not use_kernel(x) or autocasts(x):
         return None
-    layers, last = weights_of(first), _NO_LAYER if down is None else weights_of([down])
-    if layers is None or last is None:
-        return None
-    (scale, variant, centered), (_, post_norm, dropout, gain, residual) = joined, around
-    post_scale, post_variant, post_centered = NOT_JOINED
-    if post_norm is not None:
-        post_scale, post_variant, post_centered = join_norm(post_norm, x.dtype)
+    layers = []
+    for layer in first if down is None else [*first, down]:
+        projection = projection_of(layer)
+        if projection is None:
+            return None
+        layers.append(projection)
+    last = None if down is None else layers.pop()
+
+    _, post_norm, dropout, gain, residual = around
+    post = _NOT_JOINED if post_norm is None else _join(post_norm, x)
     ends_here = (
-        (post_norm is None or (post_scale is not None and not post_centered))
+        (post_norm is None or (post.norm is not None and not post.norm.centered))
         and (dropout is None or _is_idle(dropout))
         and (gain is None or (type(gain) in (int, float) and post_norm is None))
         and (gain is None if residual is None else _is_like(residual, x))
     )
     if not ends_here:
-        post_scale, gain, residual = None, None, None
+        post, gain, residual = _NOT_JOINED, None, None
     activation, gated = (None, False) if mlp is None else (mlp.activation, mlp.gated)
-    gain = 1.0 if gain is None else gain
-    settings = Settings(variant, activation, gated, post_variant, gain, centered)
-    tensors = (x.contiguous(), residual, scale, post_scale, *last, *layers)
-
-    training = torch.is_grad_enabled() and needs_grad(*tensors)
-    if training and mlp is None and len(first) == 1 and residual is scale is post_scale is None:
-        return None  # with nothing to fuse, PyTorch's own node takes less of the host's time
-    y = branch.compute(settings, tensors, training)
+    y = branch.compute(
+        Settings(joined.norm, activation, gated, post.norm, 1.0 if gain is None else gain),
+        Inputs(x.contiguous(), tuple(layers), last, residual, joined.weight, post.weight),
+    )
     return y if ends_here or y is None else finish(y, around)
 
 
 def _is_idle(dropout: Any) -> bool:
     if type(dropout) is nn.Dropout:
-        return not (dropout.training and dropout.p) and is_untouched(dropout)
-    return type(dropout) is nn.Identity and is_untouched(dropout)
+        return not (dropout.training and dropout.p) and is_stock(dropout, _DROPOUT)
+    return is_stock(dropout, _IDENTITY)
 
 
 def _is_like(residual: Any, x: Tensor) -> bool:

@@ -1,22 +1,22 @@
-"""Attention in place of Transformers' `sdpa`, and for one new token of eager with sinks."""
+"""Attention in place of Transformers' `sdpa`."""
 
 from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
 from .._support.replay import called_at_each_replay, replayed
 from .._support.runtime import autocasts, needs_grad, opaque, use_kernel
+from .._support.stock import Stock, is_stock
 from . import reference
 
 if backend.AVAILABLE:
     from . import attention_kernel as kernel
-    from . import mask_kernel, sequence_kernel
+    from . import mask_kernel, sequence_kernel, tuning
 
-_SDPA = "transformers.integrations.sdpa_attention"
+_SDPA = Stock("transformers.integrations.sdpa_attention.sdpa_attention_forward")
 # The arguments that are heeded here, or that `sdpa` ignores. The mask holds the window.
 _HARMLESS = {"scaling", "is_causal", "sliding_window", "position_ids", "use_cache", "return_dict"}
 _HARMLESS |= {"num_items_in_batch", "shift_labels", "output_hidden_states", "output_router_logits"}
@@ -35,21 +35,25 @@ def attend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """What the model's attention `function` gives for these arguments."""
+    """What the model's attention `function` gives for these arguments.
+
+    q, k and v are (batch, heads, tokens, size), and the mask is (batch or 1, 1, queries, keys).
+    The first result is (batch, queries, heads, size).
+    """
     mask = attention_mask
-    if getattr(function, "__module__", None) == _SDPA and not args and _are_harmless(kwargs):
+    if not args and are_harmless(kwargs) and is_stock(function, _SDPA) and _has_default_backends():
         training = needs_grad(q, k, v)
         if q.shape[2] == 1:
-            if not training and _fits(q, k, v, mask, torch.bool):
-                return _attend_one(q, k, v, mask, None, _scaling(q, kwargs)), None
+            if not training and fits(q, k, v, mask, torch.bool):
+                return attend_one(q, k, v, mask, None, scaling_of(q, kwargs)), None
         elif (
-            _is_default_sdpa(q)
-            and _fits(q, k, v, mask, torch.bool)
-            and sequence_kernel.beats_sdpa(q, k, mask is not None, training)
+            not torch.compiler.is_compiling()
+            and fits(q, k, v, mask, torch.bool)
+            and tuning.beats_sdpa(q, k, mask is not None, training)
         ):
             causal = kwargs.get("is_causal")
             causal = getattr(module, "is_causal", True) if causal is None else causal
-            return attend_many(q, k, v, mask, _scaling(q, kwargs), bool(causal)), None
+            return attend_many(q, k, v, mask, scaling_of(q, kwargs), bool(causal)), None
     return function(module, q, k, v, mask, *args, **kwargs)
 
 
@@ -63,42 +67,12 @@ def attend_many(
     return _forward((*settings, False), q, k, v, mask)[0]
 
 
-@called_at_each_replay
-def attend_with_sinks(
-    eager: Callable[..., Any],
-    function: Callable[..., Any],
-    module: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    /,
-    attention_mask: Optional[Tensor],
-    *args: Any,
-    s_aux: Optional[Tensor],
-    **kwargs: Any,
-) -> Any:
-    """`attend` for a model whose `eager` function adds a logit, `s_aux`, to each softmax."""
-    if (
-        q.shape[2] == 1
-        and function is eager
-        and not args
-        and _are_harmless(kwargs)
-        and s_aux is not None
-        and s_aux.shape == q.shape[1:2]
-        and not needs_grad(q, k, v, s_aux, attention_mask)
-        and use_kernel(s_aux)
-        and _fits(q, k, v, attention_mask, q.dtype)
-    ):
-        return _attend_one(q, k, v, attention_mask, s_aux, _scaling(q, kwargs)), None
-    return function(module, q, k, v, attention_mask, *args, s_aux=s_aux, **kwargs)
-
-
-def _scaling(q: Tensor, kwargs: dict[str, Any]) -> float:
+def scaling_of(q: Tensor, kwargs: dict[str, Any]) -> float:
     scaling = kwargs.get("scaling")
     return q.shape[3] ** -0.5 if scaling is None else float(scaling)
 
 
-def _are_harmless(kwargs: dict[str, Any]) -> bool:
+def are_harmless(kwargs: dict[str, Any]) -> bool:
     for name, value in kwargs.items():
         if name in _HARMLESS or value is None:
             continue
@@ -107,21 +81,13 @@ def _are_harmless(kwargs: dict[str, Any]) -> bool:
     return True
 
 
-def _is_default_sdpa(q: Tensor) -> bool:
-    """Whether this is eager, and nobody has replaced PyTorch's function or chosen its back end.
-
-    Context parallelism replaces it, to reach the keys of the other ranks.
-    """
-    return (
-        not torch.compiler.is_compiling()
-        and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
-        and not torch.overrides.has_torch_function_unary(q)
-        and torch.backends.cuda.flash_sdp_enabled()
-        and torch.backends.cuda.math_sdp_enabled()
-    )
+@torch.compiler.assume_constant_result
+def _has_default_backends() -> bool:
+    """Whether nobody has chosen among the back ends of PyTorch's function, with `sdpa_kernel`."""
+    return torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()
 
 
-def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Any, mask_dtype: torch.dtype) -> bool:
+def fits(q: Tensor, k: Tensor, v: Tensor, mask: Any, mask_dtype: torch.dtype) -> bool:
     batch, heads, tokens, size = q.shape
     _, key_heads, length, _ = shape = k.shape
     return (
@@ -134,6 +100,7 @@ def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Any, mask_dtype: torch.dtype) -
         and (mask is None or _is_for_all_heads(mask, mask_dtype, batch, tokens, length))
         and not autocasts(q)
         and use_kernel(q, k, v)
+        and backend.has_tensor_cores(q.get_device())
     )
 
 
@@ -151,7 +118,7 @@ def _output(q: Tensor, *rest: Any) -> Tensor:
 
 
 @opaque(_output)
-def _attend_one(
+def attend_one(
     q: Tensor, k: Tensor, v: Tensor, mask: Optional[Tensor], sinks: Optional[Tensor], scaling: float
 ) -> Tensor:
     return kernel.forward(q, k, v, mask, scaling, sinks)

@@ -12,17 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.backend import INTERPRETED
-from .._support.launch import Launch, cdiv, is_hopper, processor_count, take_turn
+from .._support.launch import Launch, cdiv, take_turn
 from .._support.runtime import contiguous
-
-MOST_SPANS = 64
-SHORT_SPAN = 32
-# The key elements in a head, up to which a second launch costs more than it saves. A step with no
-# mask is an eager one, which the host limits. A static cache has a mask, and runs in a graph.
-ONE_SPAN, ONE_MASKED_SPAN = 2**17, 2**13
-if INTERPRETED:  # so that a cache that it can afford is split too
-    ONE_SPAN = ONE_MASKED_SPAN
+from . import tuning
 
 
 @triton.jit(do_not_specialize=["length", "span", "k_stride", "v_stride", "mask_stride"])
@@ -131,10 +123,8 @@ def forward(
     batch, heads, _, size = q.shape
     _, key_heads, length, _ = k.shape
     device = q.get_device()
-    wanted = 1
-    if length * size > (ONE_SPAN if mask is None else ONE_MASKED_SPAN):
-        wanted = min(MOST_SPANS, max(1, _programs(device) // (batch * key_heads)))
-    short = wanted > 1 and length <= wanted * SHORT_SPAN
+    wanted = tuning.span_count(length, size, batch * key_heads, mask is not None, device)
+    short = wanted > 1 and length <= wanted * tuning.SHORT_SPAN
     launch = _span_launch(key_heads, heads // key_heads, size, q.element_size(), short, device)
     span, spans = length, 1
     if wanted > 1:
@@ -171,31 +161,16 @@ def _by_head(x: Tensor) -> tuple[Tensor, int]:
     return x, length
 
 
-def _programs(device: int) -> int:
-    return 8 if INTERPRETED else 2 * processor_count(device)
-
-
 @functools.cache
 def _span_launch(
     key_heads: int, group: int, size: int, itemsize: int, short: bool, device: int
 ) -> Launch:
-    block_size = max(16, triton.next_power_of_2(size))
-    tile_bytes, stages = (32768, 3) if is_hopper(device) else (8192, 2)  # by shared memory
-    keys = min(SHORT_SPAN if short else 128, max(16, tile_bytes // (block_size * itemsize**2 // 2)))
-    return Launch(
-        attend_span,
-        KEY_HEADS=key_heads,
-        GROUP=group,
-        SIZE=size,
-        BLOCK_GROUP=max(16, triton.next_power_of_2(group)),
-        BLOCK_SIZE=block_size,
-        BLOCK_KEYS=keys,
-        num_warps=4,
-        num_stages=1 if short else stages,
-    )
+    sizes = {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size}
+    settings = tuning.span_settings(size, itemsize, short, device)
+    block_group = max(16, triton.next_power_of_2(group))  # `tl.dot` takes at least 16 rows
+    return Launch(attend_span, **sizes, BLOCK_GROUP=block_group, **settings)
 
 
 @functools.cache
 def _combine_launch(size: int) -> Launch:
-    block = triton.next_power_of_2(size)
-    return Launch(combine_spans, SIZE=size, BLOCK_SPANS=MOST_SPANS, BLOCK_SIZE=block, num_warps=4)
+    return Launch(combine_spans, SIZE=size, **tuning.combine_settings(size))

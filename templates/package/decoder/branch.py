@@ -1,241 +1,213 @@
 """`reference.branch` from the norm's and the MLP's kernels, as one autograd node."""
 
-from typing import Any, Optional
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
-from .._support.replay import called_at_each_replay, called_in_training, replayed
-from .._support.runtime import opaque
-from ..layer_norm import layer_norm
-from ..mlp import activate
-from ..rms_norm import MAX_WIDTH, rms_norm
+from .._support.projection import ABSENT, Projection
+from .._support.replay import called_at_each_replay, replayed
+from .._support.runtime import needs_grad
+from ..mlp.activation import activate
+from ..mlp.projection import Steps, fused_projection
 from . import reference
-from .reference import Settings, Variant
+from .reference import Inputs, Settings
 
 if backend.AVAILABLE:
-    from ..layer_norm import kernel as layer_norm_kernel
     from ..mlp import activation_kernel, projection_kernel, tuning
-    from ..rms_norm import kernel as norm_kernel
 
 
-def compute(settings: Settings, tensors: tuple, training: bool) -> Optional[Tensor]:
-    """`reference.branch`, or None if the kernels can't take these tensors."""
+def compute(settings: Settings, inputs: Inputs) -> Optional[Tensor]:
+    """`reference.branch`, or None if the kernels can't take these tensors, or wouldn't gain."""
+    tensors = inputs.flat()
+    training = torch.is_grad_enabled() and needs_grad(*tensors)
+    if training and _is_a_lone_matmul(inputs):
+        return None  # PyTorch's own node takes less of the host's time
     if not torch.compiler.is_compiling():
         return _apply(*tensors, settings) if training else _infer_if_they_fit(settings, *tensors)
-    if not _fit(settings, *tensors):
+    if not _fit(settings, inputs):
         return None
-    return (_train_compiled if training else _infer_compiled)(settings, *tensors)
+    if training:  # the compiler sees the matmuls and the sum, and makes one node of them itself
+        return reference.in_steps(settings, inputs, lambda norm, *t: norm.apply(*t), activate)
+    return _infer(settings, inputs)
 
 
-@replayed
-def _infer_if_they_fit(settings: Settings, *tensors: Any) -> Optional[Tensor]:
-    return infer(settings, *tensors) if _fit(settings, *tensors) else None
+def _is_a_lone_matmul(inputs: Inputs) -> bool:
+    _, first, down, residual, scale, post_scale = inputs
+    return len(first) == 1 and down is residual is scale is post_scale is None
 
 
-def _fit(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> bool:
-    """Whether the tensors are contiguous and of one dtype, and their shapes agree."""
-    dtype, (*leading, width) = x.dtype, x.shape
-    for weight in weights:
-        if weight is not None and not (weight.dtype == dtype and weight.is_contiguous()):
+def _fit(settings: Settings, inputs: Inputs) -> bool:
+    """Whether the weights are contiguous and of the input's dtype, and all shapes agree."""
+    x, first, down, residual, scale, post_scale = inputs
+    for weight in inputs._replace(x=None, residual=None).flat():
+        if weight is not None and not (weight.dtype == x.dtype and weight.is_contiguous()):
             return False
-    scale, post_scale, down, _, *layers = weights
-    sizes = [weight.shape[0] for weight in layers[::2] if weight.shape[1] == width]
-    if 2 * len(sizes) != len(layers) or len({bias is None for bias in layers[1::2]}) > 1:
+    *leading, width = x.shape
+    if any(layer.inputs != width for layer in first):
         return False
-    outputs = sum(sizes)
+    if len({layer.bias is None for layer in first}) > 1:
+        return False
+    outputs = sum(layer.outputs for layer in first)
     if down is not None:
-        outputs, inner = down.shape
-        if sizes[0] != sizes[-1] or sum(sizes) != inner * (1 + settings.gated):
+        if first[0].outputs != first[-1].outputs or outputs != down.inputs * (1 + settings.gated):
             return False
+        outputs = down.outputs
     return (
         x.numel() > 0
-        and (scale is None or (scale.shape == (width,) and width <= MAX_WIDTH))
-        and (post_scale is None or (post_scale.shape == (outputs,) and outputs <= MAX_WIDTH))
+        and (scale is None or settings.norm.fits(scale, width))
+        and (post_scale is None or settings.post_norm.fits(post_scale, outputs))
         and (residual is None or residual.shape == (*leading, outputs))
     )
 
 
-def infer(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> Tensor:
+@replayed
+def _infer_if_they_fit(settings: Settings, *tensors: Any) -> Optional[Tensor]:
+    inputs = Inputs.from_flat(tensors)
+    return _infer(settings, inputs) if _fit(settings, inputs) else None
+
+
+def _infer(settings: Settings, inputs: Inputs) -> Tensor:
     """With no gradient. One token takes a launch for each matmul, and one for a `post_norm`."""
-    scale, post_scale, down, down_bias, *layers = weights
-    norm, activation, gated, post_norm, gain, centered = settings
-    if scale is not None and (centered or x.numel() != x.shape[-1]):
-        x, scale = _normed(x, scale, norm, centered), None
-    project = projection_kernel.forward_layers
+    norm, activation, gated, post_norm, gain = settings
+    x, layers, down, residual, scale, post_scale = inputs
+    steps = Steps()
+    if scale is not None and x.numel() == x.shape[-1] and not norm.centered:
+        steps = Steps(scale=scale, eps=norm.eps, offset=norm.offset)
+    elif scale is not None:
+        x = norm.apply(x, scale)
     if down is not None:
-        x = project(x, layers, activation, gated, None, 1.0, scale, norm[0], norm[1])
-        layers, scale, norm = [down, down_bias], None, reference.NO_NORM
+        x = fused_projection(x, layers, steps._replace(activation=activation, gated=gated))
+        layers, steps = (down,), Steps()
     if post_scale is None:
-        return project(x, layers, None, False, residual, gain, scale, norm[0], norm[1])
-    y = project(x, layers, None, False, None, 1.0, scale, norm[0], norm[1])
-    return norm_kernel.forward(y, post_scale, *post_norm, residual)
+        return fused_projection(x, layers, steps._replace(residual=residual, gain=gain))
+    return post_norm.apply_and_add(fused_projection(x, layers, steps), post_scale, residual)
 
 
-def _infer_compiled(
-    settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
-) -> Tensor:
-    norm, activation, gated, post_norm, gain, centered = settings
-    numbers = [float(number) for number in (*norm, *post_norm, gain)]
-    return _branch(x, residual, list(weights), numbers, activation, gated, centered)
+class Saved(NamedTuple):
+    """What the forward pass keeps for the backward pass, beside its inputs."""
+
+    normed: Optional[Tensor]  # (..., width): the norm's result
+    wide: Optional[Tensor]  # the first layers' outputs, before the activation
+    before_post_norm: Optional[Tensor]  # (..., outputs)
 
 
-def _train_compiled(
-    settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any
-) -> Tensor:
-    """The compiler sees the matmuls and the sum, and needs no help to make one node of them."""
-    return reference.branch(settings, x, residual, *weights, norm=fused_norm, activate=activate)
-
-
-@called_in_training
-def fused_norm(x: Tensor, weight: Tensor, variant: Variant, centered: bool = False) -> Tensor:
-    eps, offset, cast_first = variant
-    if centered:
-        return layer_norm(x, weight, None, eps, offset=offset, cast_first=cast_first)
-    return rms_norm(x, weight, eps, offset=offset, cast_first=cast_first)
-
-
-def _normed(x: Tensor, scale: Tensor, variant: Variant, centered: bool) -> Tensor:
-    if centered:
-        return layer_norm_kernel.forward(x, scale, None, variant[0], True, *variant[1:])
-    return norm_kernel.forward(x, scale, *variant)
-
-
-def _norm_gradients(
-    dy: Tensor, x: Tensor, scale: Tensor, settings: Settings, added: Optional[Tensor]
-) -> list[Tensor]:
-    eps, offset, _ = settings.norm
-    if not settings.centered:
-        return norm_kernel.backward(dy, x, scale, eps, offset, added)
-    dx, dscale = layer_norm_kernel.backward(dy, x, scale, None, eps, True, offset)
-    return [dx if added is None else dx.add_(added), dscale]
-
-
-def _output(x: Tensor, residual: Optional[Tensor], weights: list[Any], *settings: Any) -> Tensor:
-    last = weights[4::2] if weights[2] is None else weights[2:3]
-    return x.new_empty((*x.shape[:-1], sum(weight.shape[0] for weight in last)))
-
-
-@opaque(_output)
-def _branch(
-    x: Tensor,
-    residual: Optional[Tensor],
-    weights: list[Optional[Tensor]],
-    numbers: list[float],
-    activation: Optional[str],
-    gated: bool,
-    centered: bool,
-) -> Tensor:
-    norm, post_norm = ((numbers[i], numbers[i + 1], bool(numbers[i + 2])) for i in (0, 3))
-    settings = Settings(norm, activation, gated, post_norm, numbers[6], centered)
-    return infer(settings, x, residual, *weights)
+def _inputs_and_saved(tensors: Sequence[Any]) -> tuple[Inputs, Saved]:
+    count = len(Saved._fields)
+    return Inputs.from_flat(tensors[:-count]), Saved(*tensors[-count:])
 
 
 def _reference(*saved: Any) -> Tensor:
     *tensors, settings = saved
-    return reference.branch(settings, *tensors[:-3])
+    return reference.branch(settings, _inputs_and_saved(tensors)[0])
 
 
 class Branch(torch.autograd.Function):
-    """Takes the tensors of `reference.branch`, and then its settings. Gives what `compute` does."""
+    """Takes `Inputs.flat()`, and then the settings. Gives what `compute` does."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Optional[Tensor]:
-        *tensors, settings = inputs
-        y, normed, wide, before_norm = _forward(settings, *tensors)
+    def forward(ctx: Any, *arguments: Any) -> Optional[Tensor]:
+        *tensors, settings = arguments
+        y, *saved = _forward((settings, ctx.needs_input_grad[:-1]), *tensors)
         if y is None:
             return None
-        # Only the weights' gradients read the norm's result.
-        normed = normed if any(ctx.needs_input_grad[6::2]) else None
-        ctx.save_for_backward(*tensors, normed, wide, before_norm)
-        x, residual, scale = tensors[:3]
-        ctx.settings, ctx.adds_input = (settings,), residual is x and scale is not None
+        ctx.save_for_backward(*tensors, *saved)
+        x, residual, *_ = tensors
+        ctx.settings, ctx.adds_input = (settings,), residual is x and settings.norm is not None
         # With a bias, F.linear gives a view, which autograd wouldn't let the caller change.
         return y if y._base is None else y.detach()
 
     @staticmethod
     @backward_or_reference(_reference)
     def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
-        wanted = *ctx.settings, ctx.needs_input_grad, ctx.adds_input
-        return _backward(wanted, dy, *ctx.saved_tensors)
+        key = *ctx.settings, ctx.needs_input_grad[:-1], ctx.adds_input
+        return _backward(key, dy, *ctx.saved_tensors)
 
 
 _apply = called_at_each_replay(quick_apply(Branch))
 
 
 @replayed
-def _forward(settings: Settings, x: Tensor, residual: Optional[Tensor], *weights: Any) -> tuple:
-    """The result, and then what `_backward` takes after the inputs."""
-    if not _fit(settings, x, residual, *weights):
-        return None, None, None, None
-    scale, post_scale, down, down_bias, *layers = weights
-    norm, activation, gated, post_norm, gain, centered = settings
-    normed = wide = before_norm = None
+def _forward(key: tuple, *tensors: Any) -> tuple[Optional[Tensor], ...]:
+    """The result, and then the fields of `Saved`."""
+    settings, needs_input_grad = key
+    inputs, needs = Inputs.from_flat(tensors), Inputs.from_flat(needs_input_grad)
+    if not _fit(settings, inputs):
+        return (None,)
+    norm, activation, gated, post_norm, gain = settings
+    x, layers, down, residual, scale, post_scale = inputs
+    normed = wide = before_post_norm = None
     if scale is not None:
-        x = normed = _normed(x, scale, norm, centered)
-    if activation is not None:
+        x = norm.apply(x, scale)
+        normed = x if any(need.weight for need in needs.first) else None
+    if down is not None:
         x, wide = projection_kernel.forward_keeping(x, layers, activation, gated)
-        layers = [down, down_bias]
-    if post_scale is not None:
-        before_norm = projection_kernel.forward_layers(x, layers, None, False, on_tape=True)
-        y = norm_kernel.forward(before_norm, post_scale, *post_norm, residual)
+        layers = (down,)
+    if post_scale is None:
+        y = projection_kernel.forward(x, layers, Steps(residual=residual, gain=gain))
     else:
-        y = projection_kernel.forward_layers(x, layers, None, False, residual, gain)
-    return y, normed, wide, before_norm
+        before_post_norm = projection_kernel.forward(x, layers, Steps(), prefer_triton=True)
+        y = post_norm.apply_and_add(before_post_norm, post_scale, residual)
+    return y, *Saved(normed, wide, before_post_norm)
 
 
 @replayed
-def _backward(wanted: tuple, dy: Tensor, *saved: Any) -> tuple[Optional[Tensor], ...]:
-    settings, needs, adds_input = wanted
-    x, residual, scale, post_scale, down, _, *first, normed, wide, before_norm = saved
-    grads: list[Any] = [None] * len(needs)
+def _backward(key: tuple, dy: Tensor, *tensors: Any) -> tuple[Optional[Tensor], ...]:
+    """If `adds_input`, the residual is `x`, and the norm's kernel sums their two gradients."""
+    settings, needs_input_grad, adds_input = key
+    (inputs, saved), needs = _inputs_and_saved(tensors), Inputs.from_flat(needs_input_grad)
+    x, first, down, residual, scale, post_scale = inputs
+    dx = ddown = dscale = dpost_scale = None
     dy = dy.contiguous()
-    if needs[1] and not adds_input:
-        grads[1] = dy
     grad = dy if residual is None or settings.gain == 1 else dy * settings.gain
     if post_scale is not None:
-        eps, offset, _ = settings.post_norm
-        grad, grads[3] = norm_kernel.backward(grad, before_norm, post_scale, eps, offset)
+        grad, dpost_scale = settings.post_norm.gradients(grad, saved.before_post_norm, post_scale)
     grad = grad.view(-1, grad.shape[-1])
-    if down is not None:
-        hidden = grad.mm(down)  # holds its gradient, until the kernel writes it again
-        variant = settings.activation, settings.gated, hidden if needs[4] else None
-        (dwide,) = activation_kernel.backward(hidden, wide, None, *variant)
-        grads[4:6] = _layer_gradients(grad, hidden, [down], needs[4:6])
+    if down is not None and needs.down is not None:
+        # This holds the activation's gradient, which the kernel overwrites with its value.
+        hidden = grad.mm(down.weight)
+        variant = settings.activation, settings.gated, hidden if needs.down.weight else None
+        (dwide,) = activation_kernel.backward(hidden, saved.wide, None, *variant)
+        (ddown,) = _layer_gradients(grad, hidden, [down], [needs.down])
         grad = dwide.view(-1, dwide.shape[-1])
-    grads[6:-1] = _layer_gradients(grad, x if scale is None else normed, first[::2], needs[6:-1])
-    if needs[0] or needs[2]:
-        grad = _input_gradient(grad, first[::2])
+    dfirst = _layer_gradients(grad, x if scale is None else saved.normed, first, needs.first)
+    if needs.x or needs.scale:
+        grad = _input_gradient(grad, first)
         if scale is None:
-            grads[0] = grad.view(*x.shape)
+            dx = grad.view(*x.shape)
         else:
-            added = dy if adds_input else None
-            grads[0], grads[2] = _norm_gradients(grad, x, scale, settings, added)
-    return tuple(grads)
+            dx, dscale = settings.norm.gradients(grad, x, scale, dy if adds_input else None)
+    dresidual = dy if needs.residual and not adds_input else None
+    return *Inputs(dx, dfirst, ddown, dresidual, dscale, dpost_scale).flat(), None
 
 
-def _layer_gradients(dy: Tensor, x: Any, weights: list[Tensor], needs: Any) -> list[Any]:
-    """For the weight and the bias of each layer in turn. One matmul serves all the layers."""
-    grads: list[Any] = [None] * len(needs)
-    sizes = [weight.shape[0] for weight in weights]
-    if any(needs[::2]):
-        dweight = dy.T.mm(x if x.ndim == 2 else x.view(-1, x.shape[-1]))
-        grads[::2] = dweight.split_with_sizes(sizes) if len(sizes) > 1 else [dweight]
-    if any(needs[1::2]):
-        grads[1::2] = dy.sum(0).split_with_sizes(sizes)
-    return grads
+def _layer_gradients(
+    dy: Tensor, x: Any, layers: Sequence[Projection], needs: Sequence[Projection]
+) -> tuple[Projection, ...]:
+    """From `dy`, (rows, all the layers' outputs). One matmul serves them all."""
+    sizes = [layer.outputs for layer in layers]
+    weights, biases = zip(*[ABSENT] * len(layers))
+    if any(need.weight for need in needs):
+        whole = dy.T.mm(x if x.ndim == 2 else x.view(-1, x.shape[-1]))
+        weights = whole.split_with_sizes(sizes) if len(sizes) > 1 else (whole,)
+    if any(need.bias for need in needs):
+        biases = dy.sum(0).split_with_sizes(sizes)
+    return tuple(map(Projection, weights, biases))
 
 
-def _input_gradient(dy: Tensor, weights: list[Tensor]) -> Tensor:
-    if len(weights) == 1:
-        return dy.mm(weights[0])
-    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * weights[0].shape[1], len(weights)):
+def _input_gradient(dy: Tensor, layers: Sequence[Projection]) -> Tensor:
+    """From (rows, all the layers' outputs) to (rows, inputs)."""
+    first, *others = weights = [layer.weight for layer in layers]
+    if not others:
+        return dy.mm(first)
+    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * layers[0].inputs, len(layers)):
         return dy.mm(torch.cat(weights))
-    parts = dy.split_with_sizes([weight.shape[0] for weight in weights], 1)
-    dx = parts[0].mm(weights[0])
-    for part, weight in zip(parts[1:], weights[1:]):
+    part, *parts = dy.split_with_sizes([layer.outputs for layer in layers], 1)
+    dx = part.mm(first)
+    for part, weight in zip(parts, others):
         if dx.dtype == torch.float32:  # one running sum over every layer rounds worse than stock
             dx += part.mm(weight)
         else:

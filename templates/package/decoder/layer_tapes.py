@@ -15,20 +15,15 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from .._support.replay import Tapes
-from .._support.runtime import (
-    autocast_dtype,
-    has_hooks,
-    is_transforming,
-    is_wrapped,
-    recording,
-    use_kernel,
-)
+from .._support.runtime import autocast_dtype, is_transforming, recording, use_kernel
+from .._support.stock import Stock, is_intercepted, is_stock, stock_class
+from .._support.stock_code import code_of_all
+from .children import how_to_compute
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _STATELESS = (nn.Linear, nn.Dropout, nn.Identity)
-_PLAIN = (nn.Parameter, Tensor, type(None))
 _CACHES = "transformers.cache_utils"
-# Recording doesn't pay if lengths vary. A checkpointed layer meets each of them twice.
+# Recording doesn't pay if lengths vary. With checkpointing, each step's length is seen twice.
 _FEWEST_REPEATS = 2
 
 
@@ -40,7 +35,7 @@ def replayed_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not torch.compiler.is_compiling():
             x, *others = *args, *kwargs.values()
             memo = _memo_of(layer, x) if type(x) is Tensor and x.ndim == 3 else None
-            if memo is not None and (found := _sorted(others)) is not None:
+            if memo is not None and (found := _split_arguments(others)) is not None:
                 kinds, angles, unseen = found
                 tensors = [x, *angles, *map(dict.get, memo.weight_tables, memo.weight_names)]
                 run = functools.partial(_watching_caches, forward, layer, args, kwargs)
@@ -51,8 +46,8 @@ def replayed_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _sorted(arguments: list[Any]) -> Optional[tuple[list, list, list]]:
-    """Their kinds, those whose shapes stay, and those that grow or move on, if all are known."""
+def _split_arguments(arguments: list[Any]) -> Optional[tuple[list, list, list]]:
+    """Split the arguments into types, cos and sin, and masks or caches. None if one is unknown."""
     kinds, angles, unseen = [], [], []
     for value in arguments:
         kind: Any = type(value)
@@ -88,25 +83,28 @@ def _memo_of(layer: nn.Module, x: Tensor) -> Optional["_Memo"]:
         is_worthwhile = slot.repeats >= _FEWEST_REPEATS and x.requires_grad
     else:
         is_worthwhile = x.shape[1] == 1  # a tape holds all of a prefill's temporaries at once
-    if not is_worthwhile or is_transforming():
+    if not is_worthwhile or is_transforming() or is_intercepted():
         return None
     memo = slot.memo
     if memo is not None and memo.holds(layer):
         return memo
-    slot.memo = _Memo(layer, slot) if use_kernel(x) and _is_known(layer) else None
+    can_replay = use_kernel(x) and is_stock(layer, layer.stock, is_running=True)
+    slot.memo = _Memo(layer, slot) if can_replay and _calls_no_child(layer) else None
     return None
 
 
-def _is_known(module: nn.Module) -> bool:
-    """Whether all the modules inside run code that the layer knows."""
-    children = [child for child in module._modules.values() if child is not None]
-    for child in children:
-        state, kind = vars(child), type(child)
-        is_described = "_description" in state and state["_description"].kind is kind
-        if not (is_described or kind in _STATELESS) or has_hooks(child) or is_wrapped(child):
+def _calls_no_child(module: nn.Module, skips: Any = ()) -> bool:
+    """Whether the kernels stand in for every module inside. A tape would freeze any other."""
+    for name, child in module._modules.items():
+        if child is None:
+            continue
+        is_described = how_to_compute(child) is not None
+        is_plain = type(child) in _STATELESS and is_stock(child, Stock(type(child)))
+        if child._forward_hooks or not (is_described or is_plain or name in skips):
             return False
-    weights = (*module._parameters.values(), *module._buffers.values())
-    return all(type(weight) in _PLAIN for weight in weights) and all(map(_is_known, children))
+        if not _calls_no_child(child, child._description.stock.skips if is_described else ()):
+            return False
+    return all(type(buffer) in (Tensor, type(None)) for buffer in module._buffers.values())
 
 
 class _Slot:
@@ -124,7 +122,7 @@ class _Slot:
 
 
 class _Memo:
-    """A layer's tapes, and all that they depend on apart from the tensors' shapes.
+    """A layer's tapes, and all that `is_stock` and the layer's code read as they were recorded.
 
     It holds no child or weight, so one that is replaced is freed.
     """
@@ -133,6 +131,7 @@ class _Memo:
         modules = [*layer.modules()]
         self.tapes = Tapes()
         self.alive = [weakref.ref(child, slot.clear) for child in modules[1:]]
+        self.code = code_of_all({*map(type, modules), *map(stock_class, modules)})
         self.hooks = [vars(child)[name] for child in modules[1:] for name in _HOOKS]
         self.hooks += [getattr(torch_modules, f"_global{name}") for name in _HOOKS]
         self.tables = [*map(vars, modules), *_settings_tables(modules)]
@@ -148,7 +147,12 @@ class _Memo:
             is_unchanged = vars(layer) is self.tables[0] and self.tables == self.copies
         except (RuntimeError, ValueError):  # an attribute has become another tensor or array
             return False
-        return is_unchanged and not any(self.hooks) and self._identities(layer) == self.identities
+        return (
+            is_unchanged
+            and not any(self.hooks)
+            and self.code.is_current()
+            and self._identities(layer) == self.identities
+        )
 
     def _identities(self, layer: nn.Module) -> list[Any]:
         children = [*chain(*self.children)]
@@ -157,8 +161,9 @@ class _Memo:
 
 
 def _settings_tables(modules: list[nn.Module]) -> list[dict]:
-    """The attributes of the modules' configs, and Transformers' attention functions."""
+    """The modules' configs, the globals of the layer's file, and the attention functions."""
     configs = {id(m.config): vars(m.config) for m in modules if "config" in vars(m)}
     functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     held = [*vars(functions).values(), *vars(type(functions)).values()]
-    return [*configs.values(), *(table for table in held if type(table) is dict)]
+    home = vars(sys.modules[stock_class(modules[0]).__module__])
+    return [*configs.values(), home, *(table for table in held if type(table) is dict)]

@@ -6,52 +6,62 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..layer_norm.reference import layer_norm
+from .._support.projection import ABSENT, Projection, flatten, unflatten
 from ..mlp.reference import activate
-
-Variant = tuple[float, float, bool]  # a norm's eps, offset and cast_first
-NO_NORM = (0.0, 0.0, False)
 
 
 class Settings(NamedTuple):
-    norm: Variant = NO_NORM
+    """All that `branch` takes, apart from tensors."""
+
+    norm: Any = None  # an `RmsNorm` or a `LayerNorm`, with no bias
     activation: Optional[str] = None
     gated: bool = False
-    post_norm: Variant = NO_NORM
+    post_norm: Any = None  # an `RmsNorm`
     gain: float = 1.0
-    centered: bool = False  # whether `norm` is a LayerNorm, with no bias. `post_norm` never is
 
 
-def normalize(x: Tensor, weight: Tensor, variant: Variant, centered: bool = False) -> Tensor:
-    eps, offset, cast_first = variant
-    return layer_norm(x, weight, None, eps, centered, offset, cast_first)
+class Inputs(NamedTuple):
+    """The tensors of `branch`. A backward pass uses the same fields for their gradients."""
+
+    x: Tensor  # (..., width)
+    first: tuple[Projection, ...]  # up to three, from `width`. Their outputs lie side by side
+    down: Optional[Projection] = None  # from the activation's result to `outputs`
+    residual: Optional[Tensor] = None  # (..., outputs)
+    scale: Optional[Tensor] = None  # (width,): the weight of `norm`
+    post_scale: Optional[Tensor] = None  # (outputs,): the weight of `post_norm`
+
+    def flat(self) -> tuple[Optional[Tensor], ...]:
+        """As autograd and a tape take them."""
+        x, first, down, residual, scale, post_scale = self
+        return x, residual, scale, post_scale, *flatten([down or ABSENT, *first])
+
+    @staticmethod
+    def from_flat(tensors: Any) -> "Inputs":
+        x, residual, scale, post_scale, *weights = tensors
+        down, *first = unflatten(weights)
+        present = None if down.weight is None else down
+        return Inputs(x, tuple(first), present, residual, scale, post_scale)
 
 
-def branch(
-    settings: Settings,
-    x: Tensor,
-    residual: Optional[Tensor],
-    *weights: Any,
-    norm: Any = normalize,
-    activate: Any = activate,
-) -> Tensor:
-    """`residual + gain * post_norm(down(activation(first(norm(x)))))`. Only `first` is required.
+def branch(settings: Settings, inputs: Inputs) -> Tensor:
+    """`residual + gain * post_norm(down(activation(first(norm(x)))))`. Only `first` is required."""
+    return in_steps(settings, inputs, lambda norm, *tensors: norm.reference(*tensors), activate)
 
-    `weights` are those of the two norms, the weight and the bias of `down`, and then those of each
-    first layer. The first layers' outputs lie side by side.
-    """
-    scale, post_scale, down, down_bias, *first = weights
+
+def in_steps(settings: Settings, inputs: Inputs, normalize: Any, activate: Any) -> Tensor:
+    """`branch`, with these two functions for its norms and its activation."""
+    x, first, down, residual, scale, post_scale = inputs
     if scale is not None:
-        x = norm(x, scale, settings.norm, settings.centered)
-    parts = [F.linear(x, *layer) for layer in zip(first[::2], first[1::2])]
-    if settings.activation is None:
+        x = normalize(settings.norm, x, scale)
+    parts = [layer.linear(x) for layer in first]
+    if down is None:
         y = torch.cat(parts, dim=-1)
     elif len(parts) == 2:
-        y = F.linear(activate(parts[0], settings.activation, up=parts[1]), down, down_bias)
+        y = down.linear(activate(parts[0], settings.activation, up=parts[1]))
     else:
-        y = F.linear(activate(parts[0], settings.activation, gated=settings.gated), down, down_bias)
+        y = down.linear(activate(parts[0], settings.activation, gated=settings.gated))
     if post_scale is not None:
-        y = norm(y, post_scale, settings.post_norm)
+        y = normalize(settings.post_norm, y, post_scale)
     return y if residual is None else residual + settings.gain * y
 
 

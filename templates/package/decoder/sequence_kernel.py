@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.backend import INTERPRETED
-from .._support.launch import Launch, cdiv, is_hopper
-from ..mlp.tuning import SHORT_MATMUL
+from .._support.launch import Launch, cdiv
+from . import tuning
 from .mask_kernel import bits_of, flags_at, reach
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -286,18 +285,6 @@ def keys_backward(
                 tl.store(dv_ptr + places, dv, inside)
 
 
-def beats_sdpa(q: Tensor, k: Tensor, masked: bool, training: bool) -> bool:
-    """As measured on Hopper. With no mask to skip by, the gain is the host's time alone."""
-    if q.element_size() != 2 or not (INTERPRETED or is_hopper(q.get_device())):
-        return False
-    batch, key_heads, keys, _ = k.shape
-    # A block of keys loops over all the query heads that share it, while other SMs may be idle.
-    has_long_loops = training and q.numel() > batch * key_heads * 2**20
-    if masked:
-        return not has_long_loops or k.numel() >= 2**19
-    return not has_long_loops and 2 * q.numel() * keys <= SHORT_MATMUL
-
-
 def forward(
     q: Tensor,
     k: Tensor,
@@ -362,20 +349,9 @@ def _with_step(x: Tensor) -> tuple[Tensor, int]:
     return x.contiguous(), 1
 
 
-# By the head's padded size: the tokens that a program owns, those of a turn, warps and stages.
-BLOCKS = {
-    "attend_forward": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
-    "queries_backward": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (128, 32, 8, 2)},
-    "keys_backward": {64: (64, 64, 4, 3), 128: (64, 32, 4, 3), 256: (64, 32, 4, 2)},
-}
-
-
 @functools.cache
 def _launch(kernel: Any, shape: tuple[int, ...], causal: bool) -> tuple[Launch, int]:
-    padded = max(64, triton.next_power_of_2(shape[2]))
-    own, others, warps, stages = (64, 32, 4, 1) if INTERPRETED else BLOCKS[kernel.__name__][padded]
-    settings = dict(zip(("HEADS", "KEY_HEADS", "SIZE", "Q_STEP", "K_STEP", "V_STEP"), shape))
-    settings.update(CAUSAL=causal, OWN=own, OTHERS=others, num_warps=warps, num_stages=stages)
-    if kernel is keys_backward:
-        settings["ROLES"] = 1 + (padded > 128)
-    return Launch(kernel, **settings), own
+    """The launch, and the tokens that each of its programs owns."""
+    sizes = dict(zip(("HEADS", "KEY_HEADS", "SIZE", "Q_STEP", "K_STEP", "V_STEP"), shape))
+    settings = tuning.sequence_settings(kernel.__name__, sizes["SIZE"])
+    return Launch(kernel, **sizes, CAUSAL=causal, **settings), settings["OWN"]

@@ -1,5 +1,6 @@
 """A mixture's experts: each token goes through those it chose, and their outputs are summed."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Optional
 
@@ -7,94 +8,114 @@ import torch
 from torch import Tensor
 
 from .._support import backend
+from .._support.assumptions import settings_of
 from .._support.autograd import backward_or_reference
-from .._support.moe import has_chosen_kernel, is_offloaded
+from .._support.moe import is_offloaded
+from .._support.projection import Projection, flatten, unflatten
 from .._support.runtime import autocasts, contiguous, fall_back, needs_grad, opaque, use_kernel
+from .._support.stock import Stock, as_built, has_own_code, is_stock
 from . import reference
 from .gates import Gate, find_gate
 
 if backend.AVAILABLE:
-    from . import kernel
+    from . import kernel, tuning
 
-__all__ = ["Gate", "direct_weights", "find_gate", "mix", "weights_of"]
+__all__ = ["Gate", "describe_experts", "direct_weights", "find_gate", "mix", "weights_of"]
 
-Weights = tuple[Tensor, Optional[Tensor], Tensor, Optional[Tensor]]
+Weights = tuple[Projection, Projection]  # up and down
 _INPUTS = ("x", "index", "shares", "up", "up_bias", "down", "down_bias")
+_INTERFACE = "transformers.integrations.moe"
+_DEFAULT = Stock(f"{_INTERFACE}.auto_experts_forward")
+
+
+def describe_experts(experts: Any, own_gates: Sequence[Gate] = ()) -> None:
+    """Note the module's gate, and what the kernels take for granted with it."""
+    methods = "forward", "_apply_gate"
+    is_known = has_own_code(type(experts), methods)
+    experts.kernel_gate = find_gate(experts, own_gates) if is_known else None
+    skips = as_built(experts, dict(experts.named_children()))
+    experts.stock = Stock(None, settings_of(experts), skips, methods)
 
 
 def weights_of(experts: Any) -> Weights:
     """A stock module's weights and biases, viewed as `mix` takes them. Nothing is copied."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    up, down = getattr(experts, first), experts.down_proj
-    if experts.is_transposed:
-        up, down = up.mT, down.mT
-    if experts.has_bias:
-        return up, getattr(experts, f"{first}_bias"), down, experts.down_proj_bias
-    return up, None, down, None
+    projections = []
+    for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+        weight = getattr(experts, name)
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        projections.append(Projection(weight.mT if experts.is_transposed else weight, bias))
+    return projections[0], projections[1]
 
 
-def direct_weights(experts: Any, x: Tensor) -> Optional[Weights]:
+def direct_weights(experts: Any, x: Tensor, index: Tensor) -> Optional[Weights]:
     """`weights_of(experts)` if the kernels may take them, or None if the stock code must run."""
-    if has_chosen_kernel(experts) or not use_kernel(x) or x.shape[0] == 0:
+    if not (_has_the_default(experts) and use_kernel(x) and x.shape[0]):
         return None
     if experts.kernel_gate is None:
         reason = "there is no kernel for these experts' gate"
     elif hasattr(experts, "parametrizations") or is_offloaded(experts):
         reason = "the experts are offloaded, or under an adapter"
-    elif not use_kernel(x, *(weights := weights_of(experts))):
+    elif not use_kernel(x, *flatten(weights := weights_of(experts))):
         return None
     elif not _in_one_dtype(x, weights) or autocasts(x):
         reason = "the experts' weights and input aren't in the dtype that they compute in"
+    elif not (backend.has_tensor_cores(x.get_device()) or _can_stream(index, weights)):
+        reason = "Triton's grouped matmuls have no tensor cores on this GPU"
     else:
         return weights
     fall_back(reason)
     return None
 
 
+def _has_the_default(experts: Any) -> bool:
+    """The kernels stand in for the default `experts_implementation`, and for no chosen one."""
+    if experts.config._experts_implementation not in (None, "auto"):
+        return False
+    return is_stock(sys.modules[_INTERFACE].ALL_EXPERTS_FUNCTIONS["auto"], _DEFAULT)
+
+
+def _can_stream(index: Tensor, weights: Weights) -> bool:
+    return not torch.is_grad_enabled() and tuning.streams(index, *weights)
+
+
 def mix(
-    x: Tensor,
-    index: Tensor,
-    shares: Tensor,
-    up: Tensor,
-    up_bias: Optional[Tensor],
-    down: Tensor,
-    down_bias: Optional[Tensor],
-    gate: Gate,
+    x: Tensor, index: Tensor, shares: Tensor, up: Projection, down: Projection, gate: Gate
 ) -> Tensor:
     """The sum of `shares[t, k] * down(gate(up(x[t])))` over the experts `index[t, k]`.
 
-    Weights are (experts, outputs, inputs), with any strides. An index that names no expert adds
-    nothing, which is how expert parallelism marks one that is elsewhere.
+    `x` and the result are (tokens, width), and `index` and `shares` are (tokens, top_k). Weights
+    are (experts, outputs, inputs), with any strides. An index that names no expert adds nothing,
+    which is how expert parallelism marks one that is elsewhere.
     """
-    weights = up, up_bias, down, down_bias
-    _require_shapes(x, index, shares, weights, gate)
-    runs = use_kernel(x, shares, *weights) and _in_one_dtype(x, weights)
+    _require_shapes(x, index, shares, up, down, gate)
+    runs = use_kernel(x, shares, *up, *down) and _in_one_dtype(x, (up, down))
     if not (runs and index.numel() and x.numel()):
-        return reference.mix(x, index, shares, *weights, gate)
+        return reference.mix(x, index, shares, up, down, gate)
     tensors = (x.contiguous(), index.contiguous(), shares.contiguous())
-    weights = up, contiguous(up_bias), down, contiguous(down_bias)
+    weights = up.weight, contiguous(up.bias), down.weight, contiguous(down.bias)
     if needs_grad(x, shares, *weights):
         return _Mix.apply(*tensors, *weights, gate)
     return _experts_forward(*tensors, *weights, *gate, False)[0]
 
 
 def _in_one_dtype(x: Tensor, weights: Weights) -> bool:
-    return all(weight is None or weight.dtype == x.dtype for weight in weights)
+    return all(weight is None or weight.dtype == x.dtype for weight in flatten(weights))
 
 
-def _require_shapes(x: Tensor, index: Tensor, shares: Tensor, weights: Weights, gate: Gate) -> None:
-    up, up_bias, down, down_bias = weights
-    experts, outer, inner = down.shape
+def _require_shapes(
+    x: Tensor, index: Tensor, shares: Tensor, up: Projection, down: Projection, gate: Gate
+) -> None:
+    experts, outer, inner = down.weight.shape
     both = inner * (2 if gate.pairing else 1)
     if not (
         index.ndim == 2
         and x.shape == (index.shape[0], outer)
         and shares.shape == index.shape
-        and up.shape == (experts, both, outer)
-        and (up_bias is None or up_bias.shape == (experts, both))
-        and (down_bias is None or down_bias.shape == (experts, outer))
+        and up.weight.shape == (experts, both, outer)
+        and (up.bias is None or up.bias.shape == (experts, both))
+        and (down.bias is None or down.bias.shape == (experts, outer))
     ):
-        shapes = [tuple(tensor.shape) for tensor in (x, index, shares, up, down)]
+        shapes = [tuple(tensor.shape) for tensor in (x, index, shares, up.weight, down.weight)]
         raise ValueError(f"The tokens, their choices and the experts don't fit together: {shapes}.")
 
 
@@ -129,7 +150,8 @@ def _experts_forward(
 ) -> list[Tensor]:
     gate = Gate(name, pairing, tuple(settings))
     saved = [x.new_empty((index.numel(), up.shape[1]))] if for_backward else []
-    return [kernel.forward(x, index, shares, up, up_bias, down, down_bias, gate, *saved), *saved]
+    layers = Projection(up, up_bias), Projection(down, down_bias)
+    return [kernel.forward(x, index, shares, *layers, gate, *saved), *saved]
 
 
 @opaque(_gradients)
@@ -150,14 +172,15 @@ def _experts_backward(
 ) -> list[Tensor]:
     gate = Gate(name, pairing, tuple(settings))
     wanted = [argument for argument, is_needed in zip(_INPUTS, needed) if is_needed]
-    tensors = dy.contiguous(), saved, x, index, shares, up, down, down_bias
-    grads = kernel.backward(*tensors, gate, wanted)
+    layers = Projection(up, up_bias), Projection(down, down_bias)
+    grads = kernel.backward(dy.contiguous(), saved, x, index, shares, *layers, gate, wanted)
     return [grads[argument] for argument in wanted]
 
 
 def _mix_again(*kept: Any) -> Tensor:
-    x, index, shares, up, up_bias, down, down_bias, _saved, gate = kept
-    return reference.mix(x, index, shares, up, up_bias, down, down_bias, gate)
+    x, index, shares, *weights, _saved, gate = kept
+    up, down = unflatten(weights)
+    return reference.mix(x, index, shares, up, down, gate)
 
 
 class _Mix(torch.autograd.Function):

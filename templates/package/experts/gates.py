@@ -44,9 +44,10 @@ def apply_gate(both: Tensor, gate: Gate) -> Tensor:
 
 def find_gate(experts: Any, own: Sequence[Gate] = ()) -> Optional[Gate]:
     """The gate, among the standard ones and `own`, that gives the same values as the module's."""
+    exact: Any = {"device": "cpu", "dtype": torch.float64}  # whatever the model is built with
     # Far values show a clamp, wherever a config has put it.
-    sizes = torch.cat([torch.logspace(-2, 5, 29, device="cpu"), torch.arange(12, device="cpu")])
-    values = torch.cat([sizes, -sizes]).double()
+    sizes = torch.cat([torch.logspace(-2, 5, 29, **exact), torch.arange(12, **exact)])
+    values = torch.cat([sizes, -sizes])
     first, second = torch.cartesian_prod(values, values).unbind(1)
     probe = torch.stack([first, second, second, first.flip(0)], dim=1)
     try:

@@ -7,6 +7,7 @@ from typing import Optional
 
 from torch import Tensor
 
+from .._support.projection import Projection
 from . import stream_kernel, tuning
 from .gates import Gate
 from .matmul_kernel import multiply, outer_products
@@ -18,21 +19,17 @@ def forward(
     x: Tensor,
     index: Tensor,
     shares: Tensor,
-    up: Tensor,
-    up_bias: Optional[Tensor],
-    down: Tensor,
-    down_bias: Optional[Tensor],
+    up: Projection,
+    down: Projection,
     gate: Gate,
     saved: Optional[Tensor] = None,
 ) -> Tensor:
-    """`saved` receives the up projection's output for each slot, which the backward needs."""
-    tokens, top_k = index.shape
-    rows_are_contiguous = up.stride(2) == down.stride(2) == 1
-    if saved is None and rows_are_contiguous and tuning.streams(tokens, top_k, up.shape[0]):
-        return stream_kernel.forward(x, index, shares, up, up_bias, down, down_bias, gate)
+    """`saved` receives the up projection's output for the backward pass: (slots, outputs)."""
+    if saved is None and tuning.streams(index, up, down):
+        return stream_kernel.forward(x, index, shares, up, down, gate)
     order = _sorted(x, index, up)
-    hidden = multiply(x, up, order, up_bias, gate, saved, gather=True)
-    return sum_by_token(multiply(hidden, down, order, down_bias), order, shares)
+    hidden = multiply(x, up, order, gate, saved, gather=True)
+    return sum_by_token(multiply(hidden, down, order), order, shares)
 
 
 def backward(
@@ -41,48 +38,48 @@ def backward(
     x: Tensor,
     index: Tensor,
     shares: Tensor,
-    up: Tensor,
-    down: Tensor,
-    down_bias: Optional[Tensor],
+    up: Projection,
+    down: Projection,
     gate: Gate,
     wanted: list[str],
 ) -> dict[str, Tensor]:
-    """The gradients that are `wanted`, by their argument's name in `forward`.
+    """The gradients that are `wanted`: "x", "shares", "up", "up_bias", "down" or "down_bias".
 
     Each buffer is dropped after its last use, so that the peak stays low.
     """
     order = _sorted(x, index, up)
     grads = {}
     sorts_dy = "down" in wanted or "down_bias" in wanted
-    dhidden = multiply(gather(dy, order) if sorts_dy else dy, down.mT, order, gather=not sorts_dy)
+    back = Projection(down.weight.mT)
+    dhidden = multiply(gather(dy, order) if sorts_dy else dy, back, order, gather=not sorts_dy)
     steps = not {"x", "up", "up_bias"}.isdisjoint(wanted), "down" in wanted, "shares" in wanted
     dsaved, hidden, grads["shares"] = through_gate(
-        dhidden, saved, shares, dy, down_bias, order, gate, steps
+        dhidden, saved, shares, dy, down.bias, order, gate, steps
     )
     del dhidden
     if "x" in wanted:
-        grads["x"] = sum_by_token(multiply(dsaved, up.mT, order), order)
+        grads["x"] = sum_by_token(multiply(dsaved, Projection(up.weight.mT), order), order)
     if "up" in wanted:
-        grads["up"] = _weight_gradient(up, dsaved, gather(x, order), order)
+        grads["up"] = _weight_gradient(up.weight, dsaved, gather(x, order), order)
     if "up_bias" in wanted:
         grads["up_bias"] = sum_by_expert(dsaved, order)
     del dsaved
     if sorts_dy:
         dy_rows = gather(dy, order)  # again: keeping it would raise the peak above stock's
         if "down" in wanted:
-            grads["down"] = _weight_gradient(down, dy_rows, hidden, order)
+            grads["down"] = _weight_gradient(down.weight, dy_rows, hidden, order)
         if "down_bias" in wanted:
             grads["down_bias"] = sum_by_expert(dy_rows, order, shares)
     return grads
 
 
-def _sorted(x: Tensor, index: Tensor, up: Tensor) -> Order:
-    experts = up.shape[0]
+def _sorted(x: Tensor, index: Tensor, up: Projection) -> Order:
+    experts = len(up.weight)
     return sort(index, experts, tuning.block_rows(index.numel(), experts, x.dtype))
 
 
 def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor, order: Order) -> Tensor:
-    """It lies as the weight does, or autograd would copy it."""
+    """It has the weight's strides, or autograd would copy it."""
     if weight.stride(2) == 1:
         return outer_products(dy, x, order)
     return outer_products(x, dy, order).mT

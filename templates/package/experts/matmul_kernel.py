@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._support.launch import Launch, Operand, cdiv, take_turn
+from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, unpair, within
 from .gates import Gate, constants
@@ -165,16 +166,16 @@ def sum_outer_products(
 
 def multiply(
     x: Tensor,
-    weight: Tensor,
+    layer: Projection,
     order: Order,
-    bias: Optional[Tensor] = None,
     gate: Optional[Gate] = None,
     saved: Optional[Tensor] = None,
     *,
     gather: bool = False,
 ) -> Tensor:
-    """Sorted rows through their experts' `weight`, which is (experts, outputs, inputs)."""
-    n, pairing = weight.shape[1], gate.pairing if gate else None
+    """From sorted rows, (rows, inputs), through their experts' weights to (rows, outputs)."""
+    weight, bias = layer
+    n, pairing = layer.outputs, gate.pairing if gate else None
     y = x.new_empty((len(order.slots), n // 2 if pairing else n))
     aligned = weight.data_ptr() % 16 == x.data_ptr() % 16 == 0
     launch, resident = _rows_launch(

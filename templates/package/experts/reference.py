@@ -1,11 +1,11 @@
 """A mixture of experts in plain PyTorch: what the kernels must equal."""
 
-from typing import Callable, Optional, Union
+from typing import Callable, Union
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from .._support.projection import Projection
 from .gates import Gate, apply_gate
 
 
@@ -13,10 +13,8 @@ def mix(
     x: Tensor,
     index: Tensor,
     shares: Tensor,
-    up: Tensor,
-    up_bias: Optional[Tensor],
-    down: Tensor,
-    down_bias: Optional[Tensor],
+    up: Projection,
+    down: Projection,
     gate: Union[Gate, Callable[[Tensor], Tensor]],
 ) -> Tensor:
     """Each token's experts' outputs, summed by their `shares`, which are the routing weights.
@@ -24,11 +22,15 @@ def mix(
     Weights are (experts, outputs, inputs). A slot whose index names no expert adds nothing.
     """
     y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-    biases = [[None] * len(up) if bias is None else bias for bias in (up_bias, down_bias)]
-    for expert, (first, second, first_bias, second_bias) in enumerate(zip(up, down, *biases)):
+    for expert, (first, second) in enumerate(zip(_by_expert(up), _by_expert(down))):
         token, choice = torch.where(index == expert)
-        both = F.linear(x[token], first, first_bias)
+        both = first.linear(x[token])
         hidden = apply_gate(both, gate) if isinstance(gate, Gate) else gate(both)
-        output = F.linear(hidden, second, second_bias) * shares[token, choice, None]
+        output = second.linear(hidden) * shares[token, choice, None]
         y = y.index_add(0, token, output.to(y.dtype))
     return y.to(x.dtype)
+
+
+def _by_expert(layer: Projection) -> list[Projection]:
+    biases = [None] * len(layer.weight) if layer.bias is None else layer.bias
+    return [*map(Projection, layer.weight, biases)]

@@ -13,9 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._support.launch import Launch, cdiv, take_turn
-
-_STEP = 128  # slots that a program ranks at once
-_PROGRAMS = 128
+from .tuning import SORT_PROGRAMS, SORT_STEP
 
 
 class Order(NamedTuple):
@@ -129,7 +127,7 @@ def sort(index: Tensor, experts: int, block: int) -> Order:
     blocks = (slots + min(experts, slots) * (block - 1)) // block  # at most
     sizes = (slots, blocks * block, blocks, 2 * experts + 1)
     tables = [index.new_empty(size, dtype=torch.int32) for size in sizes]
-    span = cdiv(slots, _STEP * _PROGRAMS) * _STEP
+    span = cdiv(slots, SORT_STEP * SORT_PROGRAMS) * SORT_STEP
     programs = cdiv(slots, span)
     first, second = _launches(experts)
     counts = None
@@ -143,5 +141,5 @@ def sort(index: Tensor, experts: int, block: int) -> Order:
 
 @functools.cache
 def _launches(experts: int) -> tuple[Launch, Launch]:
-    sizes = {"EXPERTS": experts, "BINS": triton.next_power_of_2(experts), "STEP": _STEP}
+    sizes = {"EXPERTS": experts, "BINS": triton.next_power_of_2(experts), "STEP": SORT_STEP}
     return Launch(count_slots, **sizes), Launch(place_slots, **sizes)

@@ -1,13 +1,13 @@
 """A few tokens: each slot streams its own expert's weights, and nothing is sorted."""
 
 import functools
-from typing import Optional
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._support.launch import Launch, cdiv, take_turn
+from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, within
 from .gates import Gate, constants
@@ -113,21 +113,19 @@ def forward(
     x: Tensor,
     index: Tensor,
     shares: Tensor,
-    up: Tensor,
-    up_bias: Optional[Tensor],
-    down: Tensor,
-    down_bias: Optional[Tensor],
+    up: Projection,
+    down: Projection,
     gate: Gate,
 ) -> Tensor:
     """The weights' rows are contiguous."""
-    (tokens, top_k), (_, outer, inner) = index.shape, down.shape
+    (tokens, top_k), (_, outer, inner) = index.shape, down.weight.shape
     hidden, y = x.new_empty((tokens * top_k, inner)), x.new_empty((tokens, outer))
-    first = _up_launch(up.shape, up.stride(), top_k, gate)
-    second = _down_launch(down.shape, down.stride(), top_k)
+    first = _up_launch(up.weight.shape, up.weight.stride(), top_k, gate)
+    second = _down_launch(down.weight.shape, down.weight.stride(), top_k)
     programs = len(hidden) * cdiv(inner, first.settings["BLOCK_N"])
-    first(programs, (x, index, up, up_bias, hidden), len(hidden))
+    first(programs, (x, index, *up, hidden), len(hidden))
     programs = tokens * cdiv(outer, second.settings["BLOCK_N"])
-    second(programs, (hidden, index, shares, down, down_bias, y), tokens)
+    second(programs, (hidden, index, shares, *down, y), tokens)
     return y
 
 

@@ -1,7 +1,7 @@
 """Launch settings by rule, so that no first call has to autotune.
 
 They were measured on Hopper. Other cards, and float32, get small tiles that fit anywhere.
-`resident` is the number of programs, where they stay on the card and share out the tiles.
+`resident` is the number of programs of a persistent kernel, which share out the tiles.
 """
 
 from typing import Any
@@ -11,8 +11,11 @@ import triton
 
 from .._support.backend import INTERPRETED
 from .._support.launch import is_hopper, processor_count
+from .._support.projection import Projection
 
 Settings = dict[str, Any]
+
+SORT_STEP, SORT_PROGRAMS = 128, 128  # the slots that a program ranks at once; the most programs
 
 _MOVING = {  # rows and columns
     "sum_slots": (1, 1024),
@@ -22,9 +25,11 @@ _MOVING = {  # rows and columns
 }
 
 
-def streams(tokens: int, top_k: int, experts: int) -> bool:
+def streams(index: torch.Tensor, up: Projection, down: Projection) -> bool:
     """Whether so few slots share an expert that sorting them costs more than it saves."""
-    return tokens == 1 or (tokens <= 4 and 4 * tokens * top_k <= experts)
+    tokens, top_k = index.shape
+    are_few = tokens == 1 or (tokens <= 4 and 4 * tokens * top_k <= len(up.weight))
+    return are_few and up.weight.stride(2) == down.weight.stride(2) == 1
 
 
 def block_rows(slots: int, experts: int, dtype: torch.dtype) -> int:
@@ -35,7 +40,7 @@ def block_rows(slots: int, experts: int, dtype: torch.dtype) -> int:
 
 
 def stream_up_settings(k: int) -> Settings:
-    if INTERPRETED:  # which pays by the program
+    if INTERPRETED:  # the interpreter's time grows with the number of programs
         return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16}
     if k % 2048 == 0:
         return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 4}

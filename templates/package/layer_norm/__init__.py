@@ -28,8 +28,8 @@ def layer_norm(
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * (offset + weight) + bias`, computed in float32.
 
-    `centered=False` takes the mean as zero, for an RMSNorm that has a bias. `cast_first` rounds to
-    the input's dtype before the weight is applied.
+    `x` is (..., width), and the parameters are (width,). `centered=False` takes the mean as zero,
+    for an RMSNorm that has a bias. `cast_first` rounds to the input's dtype before the weight.
     """
     x = x.contiguous()
     if bias is None and is_decoding(x, weight, MAX_WIDTH):

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
+from .._support.projection import Projection
 from .._support.runtime import fall_back, opaque, use_kernel
 from . import reference
 
 if backend.AVAILABLE:
-    from . import chunks, kernel
+    from . import chunks, kernel, tuning
 
 
 def linear_cross_entropy(
@@ -25,7 +26,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of `scale * linear(hidden, weight, bias)`, summed over tokens in float32.
 
-    `hidden` has a row for each target. With `cap`, a logit x becomes `cap * tanh(x / cap)`.
+    `hidden` is (tokens, inputs), `weight` is (vocabulary, inputs) and `targets` is (tokens,).
+    With `cap`, a logit x becomes `cap * tanh(x / cap)`.
     """
     dtype = matmul_dtype(hidden, weight, bias)
     if not (use_kernel(hidden, weight, bias) and _fits(hidden, targets, dtype)):
@@ -50,6 +52,10 @@ def matmul_dtype(hidden: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Opti
 def _fits(hidden: Tensor, targets: Tensor, dtype: Optional[torch.dtype]) -> bool:
     if dtype is None or targets.dtype != torch.int64 or targets.shape != hidden.shape[:-1]:
         return fall_back("the loss takes one dtype, and one int64 target for each row")
+    if not use_kernel(hidden.new_empty(0, dtype=dtype)):  # which autocast may have chosen
+        return False
+    if not chunks.has_float32_output(hidden.device, dtype):
+        return fall_back(f"Torch has no matmul from {dtype} to float32 on this GPU")
     return hidden.ndim == 2 or fall_back("the loss takes a matrix of hidden states")
 
 
@@ -93,7 +99,7 @@ def _loss_forward(
     wanted: list[bool],
 ) -> list[Tensor]:
     variant = kernel.Variant(ignore_index, scale, cap)
-    return chunks.by_tokens(hidden, weight, bias, targets, variant, wanted)
+    return chunks.by_tokens(hidden, Projection(weight, bias), targets, variant, wanted)
 
 
 @opaque(lambda hidden, weight, *rest: weight.new_empty(weight.shape))
@@ -108,7 +114,7 @@ def _loss_weight_gradient(
     cap: Optional[float],
 ) -> Tensor:
     variant = kernel.Variant(ignore_index, scale, cap)
-    return chunks.weight_gradient(hidden, weight, bias, per_token, variant, dloss)
+    return chunks.weight_gradient(hidden, Projection(weight, bias), per_token, variant, dloss)
 
 
 @opaque(lambda total, dloss, scale, dtype: torch.empty_like(total, dtype=dtype))
@@ -138,7 +144,7 @@ class _Loss(torch.autograd.Function):
         wanted: list[bool],
     ) -> Tensor:
         ctx.settings = ignore_index, scale, cap
-        ctx.recomputes = wanted[1] and chunks.recomputes(hidden, weight)
+        ctx.recomputes = wanted[1] and tuning.recomputes(hidden, weight)
         ctx.summed = [wanted[0], wanted[1] and not ctx.recomputes, wanted[2]]
         found = _loss_forward(hidden, weight, bias, targets, ignore_index, scale, cap, ctx.summed)
         ctx.save_for_backward(hidden, weight, bias, targets, *found)

@@ -2,63 +2,50 @@
 
 The weight's gradient needs every token. It is either summed in a float32 buffer as the chunks of
 tokens pass, or found later for a chunk of the vocabulary at a time, from logits computed again.
+
+`hidden` is (tokens, inputs), and the head's outputs are the vocabulary.
 """
 
-from typing import Optional
+import functools
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .._support.launch import cdiv
-from . import kernel
-
-# The sizes of chunks, measured on an H100. Each chunk of tokens that adds to the weight's gradient
-# reads and writes all of it, so those are larger.
-TOKENS = 1024
-TOKENS_WHEN_SUMMING = 4096
-COLUMNS = 16384
-
-
-def recomputes(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether one more matmul is a good price for the float32 buffer.
-
-    It is if that takes a few milliseconds at most, and the buffer would be much of what a training
-    step holds, as it is when the vocabulary is far larger than the batch.
-    """
-    return hidden.numel() <= 6 * 2**20 and len(weight) > 64 * len(hidden)
+from .._support.projection import Projection
+from . import kernel, tuning
 
 
 def by_tokens(
     hidden: Tensor,
-    weight: Tensor,
-    bias: Optional[Tensor],
+    head: Projection,
     targets: Tensor,
     variant: kernel.Variant,
     wanted: list[bool],
 ) -> list[Tensor]:
-    """What `by_rows` finds for each token, then the `wanted` gradients of the first three inputs.
+    """What `by_rows` finds for each token, then the `wanted` gradients of `hidden` and `head`.
 
     All are in float32, and the gradients are `kernel.GAIN / scale` times their true values.
     `hidden` has the dtype for the matmuls.
     """
-    tokens, vocabulary = len(hidden), len(weight)
-    weight, bias = _aligned(weight, bias, hidden.dtype)
+    tokens, vocabulary = len(hidden), head.outputs
+    head = _aligned(head, hidden.dtype)
     new = torch.empty if tokens else torch.zeros
     dhidden, dweight, dbias = (
         new(shape, dtype=torch.float32, device=hidden.device) if want else None
-        for shape, want in zip((hidden.shape, weight.shape, len(weight)), wanted)
+        for shape, want in zip((hidden.shape, head.weight.shape, head.outputs), wanted)
     )
     found = [hidden.new_empty(tokens, dtype=torch.float32) for _ in range(3)]
-    size = _chunk_size(tokens, TOKENS if dweight is None else TOKENS_WHEN_SUMMING)
-    buffer = hidden.new_empty(size * len(weight))
+    size = _chunk_size(tokens, tuning.TOKENS if dweight is None else tuning.TOKENS_WHEN_SUMMING)
+    buffer = hidden.new_empty(size * head.outputs)
 
     for start in range(0, tokens, size):
         x, *per_token = (t[start : start + size] for t in (hidden, targets, *found))
-        logits = _linear_into(buffer, x, weight, bias)
+        logits = _linear_into(buffer, x, head)
         kernel.by_rows(logits, per_token, vocabulary, variant, any(wanted))
         if dhidden is not None:
-            _matmul_into(dhidden[start : start + size], logits, weight)
+            _matmul_into(dhidden[start : start + size], logits, head.weight)
         if dweight is not None:
             _matmul_into(dweight, logits.T, x, add=start > 0)
         if dbias is not None:
@@ -70,22 +57,22 @@ def by_tokens(
 
 def weight_gradient(
     hidden: Tensor,
-    weight: Tensor,
-    bias: Optional[Tensor],
+    head: Projection,
     per_token: list[Tensor],
     variant: kernel.Variant,
     dloss: Tensor,
 ) -> Tensor:
     """As in the stock head, one matmul sums over all tokens in float32, and rounds once."""
+    weight, bias = head
     dweight = weight.new_empty(weight.shape)
     if not len(hidden):
         return dweight.zero_()
-    size = cdiv(_chunk_size(len(weight), COLUMNS), 64) * 64
+    size = cdiv(_chunk_size(len(weight), tuning.COLUMNS), 64) * 64
     buffer = hidden.new_empty(len(hidden) * size)
     for first in range(0, len(weight), size):
         part = slice(first, first + size)
-        head = _aligned(weight[part], None if bias is None else bias[part], hidden.dtype)
-        logits = _linear_into(buffer, hidden, *head)
+        rows = Projection(weight[part], None if bias is None else bias[part])
+        logits = _linear_into(buffer, hidden, _aligned(rows, hidden.dtype))
         kernel.by_columns(logits, per_token, dloss, first, variant)
         out = dweight[part]
         if out.dtype == hidden.dtype:
@@ -101,34 +88,42 @@ def _chunk_size(length: int, most: int) -> int:
     return size if size < 256 else cdiv(size, 128) * 128
 
 
-def _aligned(
-    weight: Tensor, bias: Optional[Tensor], dtype: torch.dtype
-) -> tuple[Tensor, Optional[Tensor]]:
+def _aligned(head: Projection, dtype: torch.dtype) -> Projection:
     """Cast, and padded if rows of logits would be unaligned: that makes matmuls far slower."""
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    if len(weight) % 8 == 0:
-        return weight, bias
-    more = -len(weight) % 64
-    return F.pad(weight, (0, 0, 0, more)), None if bias is None else F.pad(bias, (0, more))
+    weight, bias = head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
+    if head.outputs % 8 == 0:
+        return Projection(weight, bias)
+    more = -head.outputs % 64
+    padded_bias = None if bias is None else F.pad(bias, (0, more))
+    return Projection(F.pad(weight, (0, 0, 0, more)), padded_bias)
 
 
-def _linear_into(buffer: Tensor, x: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
-    out = buffer[: len(x) * len(weight)].view(len(x), len(weight))
-    if bias is None:
-        return torch.mm(x, weight.T, out=out)
-    return torch.addmm(bias, x, weight.T, out=out)
+def _linear_into(buffer: Tensor, x: Tensor, head: Projection) -> Tensor:
+    out = buffer[: len(x) * head.outputs].view(len(x), head.outputs)
+    if head.bias is None:
+        return torch.mm(x, head.weight.T, out=out)
+    return torch.addmm(head.bias, x, head.weight.T, out=out)
 
 
 def _matmul_into(total: Tensor, a: Tensor, b: Tensor, add: bool = False) -> None:
     """`a @ b`, written or added to the float32 `total` without being rounded to 16 bits."""
-    if _has_float32_output(a):
-        torch.addmm(total, a, b, torch.float32, beta=int(add), out=total)
-    else:
+    if a.is_cpu or a.dtype == torch.float32:  # only the interpreter gets here on a CPU
         torch.addmm(total, a.float(), b.float(), beta=int(add), out=total)
+    else:
+        torch.addmm(total, a, b, torch.float32, beta=int(add), out=total)
 
 
-def _has_float32_output(a: Tensor) -> bool:
-    """Whether Torch's matmul of 16-bit tensors like `a` can write float32."""
-    if a.dtype == torch.float32 or not a.is_cuda or torch.version.hip:
+@torch.compiler.assume_constant_result
+def has_float32_output(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether Torch's matmul can write float32 there. If not, the stock loss is faster."""
+    return device.type == "cpu" or dtype == torch.float32 or _try_float32_output(device, dtype)
+
+
+@functools.cache
+def _try_float32_output(device: torch.device, dtype: torch.dtype) -> bool:
+    a = torch.zeros(16, 16, device=device, dtype=dtype)
+    try:
+        _matmul_into(a.float(), a, a)
+    except RuntimeError:
         return False
-    return a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device) >= (8, 0)
+    return True

@@ -4,20 +4,24 @@ In a training step with labels, the head returns `Deferred` logits. Every other 
 """
 
 import inspect
+import sys
 import threading
 from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 from .._support.holders import for_each_model, is_model
-from .._support.layout import own_output_recorders
+from .._support.layout_base import copy_output_recorders
+from .._support.projection import LINEAR
 from .._support.runtime import fall_back, is_transforming
+from .._support.stock import Stock, is_stock
 from .deferred import Deferred, HeadInput
 from .late import late_logits
 
 _step = threading.local()  # `head` and `loss`, from when a model is called until its head is
+_LOSSES = "transformers.loss.loss_utils"
+_STOCK_LOSSES = [Stock(f"{_LOSSES}.{name}") for name in ("ForCausalLMLoss", "ForMaskedLMLoss")]
 
 
 def add_loss(backbone: nn.Module, loss: nn.Module) -> nn.Module:
@@ -26,7 +30,7 @@ def add_loss(backbone: nn.Module, loss: nn.Module) -> nn.Module:
 
     def join(model: Any) -> None:
         for inner in filter(is_model, (model, *backbone.modules())):
-            own_output_recorders(inner)
+            copy_output_recorders(inner)
         if waiting and not hasattr(model, "fused_loss"):
             _install(model, waiting.pop())
 
@@ -71,36 +75,27 @@ def _before_model(model: Any, args: tuple, kwargs: dict) -> None:
 
 def _obstacle(model: Any, head: nn.Module) -> Optional[str]:
     """Why the logits can't be deferred: other code would meet them, or the weight could move."""
-    if "_loss_function" in vars(model) or not _is_stock(type(model).forward):
+    if not (is_stock(model, Stock(), is_running=True) and _has_stock_loss(model)):
         return "the model has a loss function or a forward of its own"
-    if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter:
-        return "the head is wrapped, quantised or sharded"
-    if not all(map(_is_bare, _path(model, head))):
-        return "the head is offloaded, sharded or hooked"
-    return None
+    for module in _path(model, head):
+        stock = LINEAR._replace(hooks=(_before_head,)) if module is head else Stock()
+        if not is_stock(module, stock):
+            return "the head is wrapped, quantised, offloaded, sharded or hooked"
+    return None if "weight" in head._parameters else "the model is a replica"
 
 
-def _is_stock(function: Any) -> bool:
-    return function.__module__.startswith("transformers.")
+def _has_stock_loss(model: Any) -> bool:
+    if "_loss_function" in model.__dict__:
+        return False
+    table, kind = sys.modules[_LOSSES].LOSS_MAPPING, getattr(model, "loss_type", None)
+    function = table[kind if kind in table else "ForCausalLM"]
+    return any(is_stock(function, stock) for stock in _STOCK_LOSSES)
 
 
 def _path(model: Any, head: nn.Module) -> list[nn.Module]:
     """The modules below `model` that the head's output passes through."""
     beside = [child for child in model.children() if child is not model.base_model]
     return [m for child in beside for m in child.modules() if any(n is head for n in m.modules())]
-
-
-def _is_bare(module: nn.Module) -> bool:
-    return not (
-        "forward" in vars(module)
-        or any(hook is not _before_head for hook in module._forward_pre_hooks.values())
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    )
 
 
 def _before_head(head: nn.Module, args: tuple) -> Optional[tuple]:
@@ -114,15 +109,17 @@ def _after_model(model: Any, args: tuple, output: Any) -> Any:
     _step.head = _step.loss = None
     if not model.training or output is None:
         return None
+    items = output.values() if isinstance(output, dict) else output if type(output) is tuple else ()
+    loss = next(iter(items), None)
     if type(output) is tuple:
-        return tuple(_returned(item, model) for item in output)
+        return tuple(_returned(item, loss, model) for item in output)
     for name, item in list(output.items()) if isinstance(output, dict) else ():
         if isinstance(item, Deferred):
-            output[name] = _returned(item, model)
+            output[name] = _returned(item, loss, model)
     return output
 
 
-def _returned(item: Any, model: Any) -> Any:
+def _returned(item: Any, loss: Any, model: Any) -> Any:
     if not isinstance(item, Deferred):
         return item
     if item.computed is not None:
@@ -130,4 +127,4 @@ def _returned(item: Any, model: Any) -> Any:
     if torch.compiler.is_compiling():  # a graph can't return a late tensor
         item.readable = False
         return item
-    return late_logits(item, model.get_output_embeddings())
+    return late_logits(item, loss, model.get_output_embeddings())

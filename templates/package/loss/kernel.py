@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._support.launch import Launch, cdiv
+from . import tuning
 
 # The forward pass knows no loss scale yet. It stores gradients this many times too large, or small
 # probabilities would vanish in float16.
@@ -198,8 +199,6 @@ def true_gradient(total: Tensor, dloss: Tensor, scale: float, dtype: torch.dtype
 
 @functools.cache
 def _rows_launch(vocabulary: int, width: int, variant: Variant, with_gradient: bool) -> Launch:
-    # One large program for each processor keeps few rows in flight, so more of each stays cached.
-    threads = min(1024, max(64, triton.next_power_of_2(vocabulary // 64)))
     return Launch(
         cross_entropy_rows,
         VOCABULARY=vocabulary,
@@ -207,18 +206,16 @@ def _rows_launch(vocabulary: int, width: int, variant: Variant, with_gradient: b
         SCALE=variant.scale,
         CAP=variant.cap,
         GAIN=GAIN if with_gradient else None,
-        THREADS=threads,
-        num_warps=threads // (64 if torch.version.hip else 32),
+        **tuning.rows_settings(vocabulary),
     )
 
 
 @functools.cache
 def _columns_launch(width: int, variant: Variant) -> Launch:
-    settings = {"SCALE": variant.scale, "CAP": variant.cap}
-    block = min(4096, triton.next_power_of_2(width))
-    return Launch(cross_entropy_columns, WIDTH=width, **settings, BLOCK=block, num_warps=8)
+    constants = {"WIDTH": width, "SCALE": variant.scale, "CAP": variant.cap}
+    return Launch(cross_entropy_columns, **constants, **tuning.columns_settings(width))
 
 
 @functools.cache
 def _scale_launch(width: int, scale: float) -> Launch:
-    return Launch(scale_and_round, WIDTH=width, FACTOR=scale / GAIN, BLOCK=4096, num_warps=8)
+    return Launch(scale_and_round, WIDTH=width, FACTOR=scale / GAIN, **tuning.SCALING)

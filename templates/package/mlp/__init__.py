@@ -1,62 +1,61 @@
 """An MLP's projections and activation. In inference, the two are fused into one launch."""
 
-from typing import Optional
+from typing import Any, Optional
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._support import backend
-from .._support.runtime import autocast_dtype, is_plain_linear, needs_grad, opaque, use_kernel
+from .._support.projection import Projection, projection_of
+from .._support.runtime import autocast_dtype, needs_grad, use_kernel
+from .._support.stock import has_own_code
+from . import reference
 from .activation import activate
-from .reference import activation_name
+from .projection import Steps, fused_projection
 
-if backend.AVAILABLE:
-    from . import projection_kernel as kernel
+__all__ = ["activate", "activation_name", "cast_for", "project"]
 
-__all__ = ["activate", "activation_name", "project"]
+
+def activation_name(module: Any) -> str:
+    """The kernels' name for it. Empty if its code has been replaced, since they won't run then."""
+    return reference.activation_name(module) if has_own_code(type(module)) else ""
 
 
 def project(
-    x: Tensor, layer: nn.Module, activation: Optional[str] = None, *, gated: bool = False
+    x: Tensor, layer: Any, activation: Optional[str] = None, *, gated: bool = False
 ) -> Tensor:
     """`activate(layer(x))`. With `gated`, the layer outputs the gate and then the up half."""
-    tensors = direct_tensors(x, layer)
-    if tensors is not None:
-        return _projection(x.contiguous(), *tensors, activation, gated)
+    projection = for_inference(x, layer)
+    if projection is not None:
+        return fused_projection(x.contiguous(), [projection], Steps(activation, gated))
     y = layer(x)
     return y if activation is None else activate(y, activation, gated=gated)
 
 
-def direct_tensors(
-    x: Tensor, layer: nn.Module, scale: Optional[Tensor] = None
-) -> Optional[tuple[Tensor, Optional[Tensor]]]:
-    """The layer's weight and bias, if an inference-only kernel can replace a call to it.
+def for_inference(x: Tensor, layer: Any, scale: Optional[Tensor] = None) -> Optional[Projection]:
+    """The layer's weights, if a kernel with no backward can replace a call of it on `x`.
 
     `scale` is the weight of a norm that the same kernel applies.
     """
-    if not is_plain_linear(layer):
+    projection = projection_of(layer)
+    if projection is None:
         return None
-    weight, bias = layer._parameters["weight"], layer.bias
-    direct = (
+    weight, bias = projection
+    fits = (
         not needs_grad(x, weight, bias, scale)
         and x.dtype == weight.dtype
-        and x.shape[-1] == weight.shape[1]
+        and x.shape[-1] == projection.inputs
         and weight.is_contiguous()
         and (bias is None or bias.is_contiguous())
         and use_kernel(x, bias, scale)
         and autocast_dtype(x) is None
     )
-    return (weight, bias) if direct else None
+    return projection if fits else None
 
 
-def projected_like(
-    x: Tensor, weight: Tensor, bias: Optional[Tensor], activation: Optional[str], gated: bool
-) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0] // (1 + gated)))
+def cast_for(layer: Any, x: Tensor) -> Tensor:
+    """`x` in the dtype of the layer's weight, unless that is quantised.
 
-
-# The kernel is chosen by the number of rows inside the op, so one compiled graph serves them all.
-@opaque(projected_like)
-def _projection(
-    x: Tensor, weight: Tensor, bias: Optional[Tensor], activation: Optional[str], gated: bool
-) -> Tensor:
-    return kernel.forward(x, weight, bias, activation, gated)
+    In float16, T5 keeps its last projection in float32, where the outputs don't overflow.
+    """
+    weight = layer.weight
+    is_float = isinstance(weight, Tensor) and weight.is_floating_point()
+    return x.to(weight.dtype) if is_float and weight.element_size() > 1 else x

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._support.launch import Launch, cdiv
+from . import tuning
 
 
 @triton.jit
@@ -143,13 +144,5 @@ def _run(kernel: Any, y: Tensor, activation: str, gated: bool, tensors: tuple) -
 
 @functools.cache
 def _launch(kernel: Any, width: int, activation: str, gated: bool) -> Launch:
-    cols = min(512, triton.next_power_of_2(width))
-    return Launch(
-        kernel,
-        WIDTH=width,
-        ACTIVATION=activation,
-        GATED=int(gated),
-        BLOCK_ROWS=2048 // cols,
-        BLOCK_COLS=cols,
-        num_warps=4,
-    )
+    variant = {"WIDTH": width, "ACTIVATION": activation, "GATED": int(gated)}
+    return Launch(kernel, **variant, **tuning.activation_settings(width))

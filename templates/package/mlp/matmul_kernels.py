@@ -2,6 +2,9 @@
 
 The kernels read up to three layers in place: a gate and an up projection, or q, k and v, whose
 outputs then lie side by side. A lone gated layer holds the gate's rows and then the up rows.
+
+`x` is (rows, K), and the layers' weights are (N, K), (N2, K) and (N3, K). `y` and the residual are
+(rows, N + N2 + N3). If `GATED`, they are (rows, N), and N2 is 0.
 """
 
 import triton

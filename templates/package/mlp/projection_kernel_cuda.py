@@ -3,15 +3,15 @@
 csrc/projection.cu takes decode sizes, and cuBLAS the rest.
 """
 
-from typing import Optional
+from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._ops import ops
-from .._support.runtime import contiguous
+from .._support.projection import Projection
 from . import activation_kernel
 from .codes import ACTIVATION_CODES
+from .reference import Steps
 
 _projection = ops.cuda_projection.default
 
@@ -19,30 +19,15 @@ _projection = ops.cuda_projection.default
 _LARGE_WEIGHT = 2**24
 
 
-def forward(
-    x: Tensor, weight: Tensor, bias: Optional[Tensor], activation: Optional[str], gated: bool
-) -> Tensor:
+def forward(x: Tensor, layers: Sequence[Projection], steps: Steps) -> Tensor:
+    """From (..., inputs) to (..., outputs). It takes one layer, and no residual."""
+    (layer,), (activation, gated, scale, eps, offset, _, _) = layers, steps
     tokens = x.numel() // x.shape[-1]
-    if tokens == 1 or _fits_a_tile(x, weight, tokens):
+    if tokens == 1 or _fits_a_tile(x, layer.weight, tokens):
         code = ACTIVATION_CODES[activation]
-        return _projection(x, weight, contiguous(bias), code, gated, None, 0.0, 0.0)
-    y = F.linear(x, weight, bias)
+        return _projection(x, layer.weight, layer.bias, code, gated, scale, eps, offset)
+    y = layer.linear(x)
     return y if activation is None else activation_kernel.forward(y, None, activation, gated)
-
-
-def forward_row(
-    x: Tensor,
-    weight: Tensor,
-    bias: Optional[Tensor],
-    activation: Optional[str],
-    gated: bool,
-    scale: Optional[Tensor] = None,
-    eps: float = 0.0,
-    offset: float = 0.0,
-) -> Tensor:
-    """`forward` for one row, which goes through RMSNorm first if there is a `scale`."""
-    code = ACTIVATION_CODES[activation]
-    return _projection(x, weight, contiguous(bias), code, gated, scale, eps, offset)
 
 
 def _fits_a_tile(x: Tensor, weight: Tensor, tokens: int) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._support.launch import Launch, take_turn
 from ..attention.pairing_kernel import pairing
 from ..attention.reference import rotary_width
+from . import tuning
 
 
 @triton.jit
@@ -128,7 +129,6 @@ def _by_rows(x: Tensor) -> Tensor:
 def _launch(
     q: int, k: int, size: int, rotary: int, pairs: str, angles: str, step: int, backward: bool
 ) -> Launch:
-    elements = triton.next_power_of_2(q) * triton.next_power_of_2(size)
     return Launch(
         rotate_tokens,
         Q=q,
@@ -139,5 +139,5 @@ def _launch(
         ANGLES=angles,
         ANGLE_STEP=step,
         BACKWARD=backward,
-        num_warps=min(16, max(1, elements // 1024)),
+        num_warps=tuning.warps(q, size),
     )

@@ -29,9 +29,9 @@ def can_route(x: Tensor, weight: Tensor, *, upcasts: bool = False) -> bool:
 def route(
     logits: Tensor, bias: Optional[Tensor], routing: Routing, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Each token's routing weights, in `dtype`, and its experts, best first.
+    """From `logits`, (tokens, experts), to weights in `dtype` and experts, each (tokens, top_k).
 
-    `bias` sways the choice, but not the weights.
+    The best expert comes first. `bias`, (experts,), counts for the choice but not for the weights.
     """
     if not (use_kernel(logits, bias) and logits.numel() and _fits(logits, bias, routing)):
         return reference.choose(logits, bias, routing, dtype)

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.backend import INTERPRETED
 from .._support.launch import Launch, cdiv, take_turn
 from ..mlp.activation_kernel import logistic
+from . import tuning
 from .reference import Routing
 
 _TAKEN = tl.constexpr(-(2**31))
@@ -209,7 +209,6 @@ def _launch(kernel: Any, experts: int, routing: Routing) -> Launch:
         "GROUP_LANES": group_lanes,
         "CHOICES": triton.next_power_of_2(routing.top_k),
         "LANES": triton.next_power_of_2(groups) * group_lanes,
-        "ROWS": 64 if INTERPRETED else 1,  # a warp for each token needs no shared memory
     }
     taken = {name: value for name, value in constants.items() if name in kernel.arg_names}
-    return Launch(kernel, **taken, num_warps=16 if INTERPRETED else 1)
+    return Launch(kernel, **taken, **tuning.SETTINGS)

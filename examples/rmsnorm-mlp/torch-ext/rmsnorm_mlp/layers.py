@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from ._support.imports import note_import_error
 from ._support.layout import join_model, merged_linear
+from ._support.layout_base import LayoutBase
+from ._support.stock import Stock, as_built, stands_in
+from ._support.stock_view import InTurn, stock_view, unmerged
 from .mlp import activation_name, project
 from .norm_mlp import norm_project
 
@@ -28,11 +31,12 @@ class RMSNormMLP(nn.Module):
     has_backward = True
     can_torch_compile = True
 
+    @stands_in()
     def forward(self, hidden_states: Tensor) -> Tensor:
         hidden = norm_project(
             hidden_states,
             self.scale,
-            self.eps,
+            self.variance_epsilon,
             self.gate_up_proj,
             self.activation,
             gated=True,
@@ -41,7 +45,7 @@ class RMSNormMLP(nn.Module):
         return project(hidden, self.down_proj)
 
 
-class RMSNormMLPLayout(nn.Module):
+class RMSNormMLPLayout(LayoutBase):
     """Built in place of `post_attention_layernorm`. Owns the parameters of both."""
 
     if HAS_TRANSFORMERS:
@@ -59,11 +63,29 @@ class RMSNormMLPLayout(nn.Module):
     def __init__(self, norm: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.scale = norm.weight
-        self.eps = norm.variance_epsilon
+        self.variance_epsilon = norm.variance_epsilon
         self.gate_up_proj = merged_linear(mlp.gate_proj, mlp.up_proj, bias=False)
         self.down_proj = mlp.down_proj
         self.activation = activation_name(mlp.act_fn)
+        # The stock modules, without their layers. They must not become children of this one.
+        moved = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], nn.Identity())
+        vars(self).update(stock_norm=stock_view(norm, {}), stock_mlp=stock_view(mlp, moved))
+        self.stock = Stock(
+            skips={
+                "stock_norm": Stock(),
+                "stock_mlp": Stock(skips=as_built(self.stock_mlp, ["act_fn"])),
+            }
+        )
         join_model(self, fusion=True)
+
+    def as_stock(self) -> nn.Module:
+        of_norm = {"weight": self.scale, "variance_epsilon": self.variance_epsilon}
+        of_mlp = {
+            **unmerged(self.gate_up_proj, ["gate_proj", "up_proj"]),
+            "down_proj": self.down_proj,
+            "training": self.training,
+        }
+        return InTurn(stock_view(self.stock_norm, of_norm), stock_view(self.stock_mlp, of_mlp))
 
     @property
     def weight(self) -> Tensor:

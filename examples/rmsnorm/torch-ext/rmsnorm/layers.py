@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ._support.imports import note_import_error
+from ._support.layout_base import LayoutBase
+from ._support.replaced_class import find_stock_class, rebuilt
+from ._support.stock import Stock, stands_in
 from ._support.stock_names import accept_stock_names
 from .rms_norm import rms_norm
 
@@ -25,11 +28,12 @@ class CustomRMSNorm(nn.Module):
     has_backward = True
     can_torch_compile = True
 
+    @stands_in(Stock())
     def forward(self, hidden_states: Tensor) -> Tensor:
         return rms_norm(hidden_states, self.scale, self.variance_epsilon, cast_first=True)
 
 
-class CustomRMSNormLayout(nn.Module):
+class CustomRMSNormLayout(LayoutBase):
     """Built in place of `Qwen3RMSNorm`. Owns the parameters."""
 
     if HAS_TRANSFORMERS:
@@ -40,7 +44,11 @@ class CustomRMSNormLayout(nn.Module):
         super().__init__()
         self.scale = nn.Parameter(torch.ones(hidden_size))
         self.variance_epsilon = eps
+        find_stock_class(self, hidden_size, eps)
         accept_stock_names(self)
+
+    def as_stock(self) -> nn.Module:
+        return rebuilt(self, weight=self.scale, variance_epsilon=self.variance_epsilon)
 
     @property
     def weight(self) -> Tensor:

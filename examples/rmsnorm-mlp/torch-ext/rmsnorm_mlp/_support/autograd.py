@@ -22,7 +22,12 @@ def backward_or_reference(reference: Callable[..., Any]) -> Callable[[Backward],
     def decorate(backward: Backward) -> Backward:
         @functools.wraps(backward)
         def choose(ctx: Any, *grads: Any) -> Any:
-            if torch.compiler.is_compiling() or _is_plain(grads):
+            if torch.compiler.is_compiling():
+                return backward(ctx, *grads)
+            if torch._C._is_any_autocast_enabled():  # the kernels need the forward pass's dtypes
+                with torch._C._DisableAutocast():
+                    return choose(ctx, *grads)
+            if _is_plain(grads):
                 return backward(ctx, *grads)
             fall_back("the kernels have no second or batched derivative")
             return reference_gradients(reference, ctx, grads)

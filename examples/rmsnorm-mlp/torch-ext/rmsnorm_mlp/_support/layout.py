@@ -1,13 +1,15 @@
-"""Building blocks for the Layouts in `layers.py`."""
+"""Building blocks for a Layout that renames or merges weights."""
 
-import copy
-import inspect
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from .assumptions import require_values
 from .holders import Holder, for_each_holder, is_model
+from .layout_base import copy_output_recorders
 from .rule_registry import register_once
 from .stock_names import Move, accept_stock_names, moves_of
 
@@ -22,17 +24,22 @@ def merged_linear(*parts: nn.Linear, bias: bool) -> nn.Linear:
     return nn.Linear(parts[0].in_features, outputs, bias, weight.device, weight.dtype)
 
 
-def require_stock_arguments(layout: nn.Module) -> None:
-    """Refuse a stock `forward` with other arguments: a renamed one would be lost in `**kwargs`."""
-    stock: Any = type(layout).__bases__[0]
-    classes: list[Any] = [type(layout), stock]
-    # Unwrapped, since a decorator may add a deprecated name to the signature.
-    ours, theirs = (list(inspect.signature(inspect.unwrap(c.forward)).parameters) for c in classes)
-    if ours != theirs:
-        raise ValueError(
-            f"This kernel was written for a Transformers whose {stock.__name__} takes {ours[1:]}, "
-            f"not {theirs[1:]}. Install the version on its card, or generate it again."
-        )
+def require_wiring(layout: nn.Module, values: Mapping[str, Any]) -> None:
+    """`require_values` for a fusion's parent, whose settings decide what it does with the result.
+
+    No stock code can run in their place, so another value is an error, at loading or at a call.
+    """
+
+    def visit(_: nn.Module, holders: list[Holder]) -> None:
+        if len(holders) == 1:
+            require_values(holders[0].module, values)
+            holders[0].module.register_forward_pre_hook(functools.partial(_check_wiring, values))
+
+    for_each_holder(layout, visit)
+
+
+def _check_wiring(values: Mapping[str, Any], parent: nn.Module, args: tuple) -> None:
+    require_values(parent, values)
 
 
 def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
@@ -48,32 +55,13 @@ def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
         if is_model(model):
             _keep_whole(model, type(holders[0].module if fusion else layout))
             _move_plan(model.config, moves_of(layout))
-            own_output_recorders(model)
+            copy_output_recorders(model)
             if rules := getattr(layout, "conversion_mapping", ()):
                 models = [module for module, _ in holders if is_model(module)]
                 registered[:] = register_once(rules, models, undo=registered, inside=inside)
 
     for_each_holder(layout, visit)
     accept_stock_names(layout, fusion=fusion)
-
-
-def own_output_recorders(model: Any) -> None:
-    """Give the model a copy of its class's table for `output_hidden_states`.
-
-    Transformers is about to write our classes into it, which would break the stock models.
-    """
-    if "_can_record_outputs" not in vars(model):
-        model._can_record_outputs = copy.deepcopy(model._can_record_outputs)
-        for entry in (model._can_record_outputs or {}).values():
-            for recorder in entry if isinstance(entry, list) else [entry]:
-                if type(getattr(recorder, "target_class", None)) is tuple:
-                    recorder.target_class = _Classes(recorder.target_class)
-
-
-class _Classes(tuple):
-    """A recorder may name several classes, but patching asks each recorder for one `__name__`."""
-
-    __name__ = ""
 
 
 def _keep_whole(model: Any, cls: type) -> None:

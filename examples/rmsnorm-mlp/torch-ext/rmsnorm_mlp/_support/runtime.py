@@ -2,22 +2,18 @@
 
 import functools
 import threading
-import types
 import warnings
 from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .._ops import add_op_namespace_prefix
 from . import backend
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN = (Tensor, nn.Parameter)
-_LAYERS = __name__.rsplit(".", 2)[0] + ".layers"
 _warned: set[str] = set()
 
 
@@ -42,8 +38,9 @@ def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
             continue
         if type(tensor) not in _PLAIN:
             return fall_back(f"a {type(tensor).__name__} isn't a plain tensor")
-        if tensor.dtype not in _DTYPES:
-            return fall_back(f"there is no kernel for {tensor.dtype}")
+        if tensor.dtype not in backend.DTYPES:
+            where = " in Triton's interpreter" * backend.INTERPRETED
+            return fall_back(f"there is no kernel for {tensor.dtype}{where}")
     return True
 
 
@@ -92,7 +89,7 @@ def is_decoding(x: Tensor, row: Any, widest: int) -> bool:
         and backend.obstacle(x) is None
         and not is_transforming()
         and x.dtype is row.dtype
-        and x.dtype in _DTYPES
+        and x.dtype in backend.DTYPES
         and row.ndim == 1
         and 0 < row.numel() == x.shape[-1] <= widest
         and row.is_contiguous()
@@ -127,59 +124,17 @@ def autocasts(x: Tensor) -> bool:
     return dtype is not None and dtype != x.dtype
 
 
-def has_hooks(module: nn.Module, but_forward: bool = False) -> bool:
-    """Whether calling `module` would run a hook. `but_forward` leaves out its own forward hooks."""
-    return bool(
-        (module._forward_hooks and not but_forward)
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-        or torch_modules._global_backward_hooks
-        or torch_modules._global_backward_pre_hooks
-    )
+def widened_by_autocast(x: Any) -> Any:
+    """For a step that autocast runs in float32. A float32 input makes the kernel do the same."""
+    return x.float() if torch.is_autocast_enabled("cuda") and x is not None and x.is_cuda else x
 
 
-def is_wrapped(module: Any) -> bool:
-    """Whether its `forward` is neither its class's nor one of ours that `kernelize` has bound."""
-    if "forward" not in module.__dict__:
-        return False
-    forward = module.forward
-    if not isinstance(forward, types.MethodType) or forward.__self__ is not module:
-        return True
-    function = forward.__func__
-    kind: Any = type(module)
-    # `functools.wraps` copies `__module__` to a wrapper.
-    is_ours = function.__module__ == _LAYERS and not hasattr(function, "__wrapped__")
-    return not is_ours and function is not kind.forward
+def is_dispatch_observed() -> bool:
+    """Whether a dispatch mode sees each op, as selective checkpointing does.
 
-
-def is_unhooked(layer: nn.Module) -> bool:
-    """Whether a kernel may read `layer.weight` directly.
-
-    With hooks, offloading, quantisation or sharding it may not, and the layer has to be called.
+    That saves ops' results and hands them back later, so no op may write to an `out` argument.
     """
-    return unhooked_weight(layer) is not None
-
-
-def unhooked_weight(layer: nn.Module) -> Optional[Tensor]:
-    """`layer.weight`, if `is_unhooked(layer)`."""
-    if is_wrapped(layer) or has_hooks(layer):
-        return None
-    weight = layer._parameters.get("weight")  # faster than `layer.weight`, which may be an alias
-    weight = layer.weight if weight is None else weight
-    return weight if type(weight) is nn.Parameter else None
-
-
-def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether reading `layer.weight` is the same as calling `layer`. Not so for an adapter."""
-    return (
-        type(layer) is nn.Linear
-        and not is_wrapped(layer)
-        and not has_hooks(layer)
-        and type(layer._parameters.get("weight")) is nn.Parameter  # faster than `layer.weight`
-    )
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

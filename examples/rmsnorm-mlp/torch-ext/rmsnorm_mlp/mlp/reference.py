@@ -1,19 +1,31 @@
 """The MLP's steps in plain PyTorch: what the kernels must equal, and what runs on a CPU."""
 
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-ACTIVATIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
+ACTIVATIONS = {  # each looks its function up when it is called, as the stock modules do
+    "silu": lambda x: F.silu(x),
+    "gelu": lambda x: F.gelu(x),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": F.relu,
+    "relu": lambda x: F.relu(x),
     "relu2": lambda x: F.relu(x).square(),
 }
+
+
+class Steps(NamedTuple):
+    """What a matmul kernel also does: `residual + gain * activation(rms_norm(x) @ weight.T)`."""
+
+    activation: Optional[str] = None
+    gated: bool = False  # the first half of the outputs is activated, and multiplies the second
+    scale: Optional[Tensor] = None  # (inputs,): the norm's weight. Only one row can have a norm
+    eps: float = 0.0
+    offset: float = 0.0  # added to `scale`
+    residual: Optional[Tensor] = None  # (..., outputs), for a single layer with no activation
+    gain: float = 1.0
 
 
 def activation_name(function: Callable[[Tensor], Tensor]) -> str:

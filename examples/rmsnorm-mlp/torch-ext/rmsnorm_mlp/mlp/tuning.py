@@ -1,4 +1,4 @@
-"""Launch settings for the projection kernels. They are fixed rules, so nothing is autotuned.
+"""Launch settings for the MLP's kernels. They are fixed rules, so nothing is autotuned.
 
 They were measured on Hopper. Other cards get the one-row kernel, and cuBLAS for more rows.
 """
@@ -10,10 +10,16 @@ import triton
 from .._support.backend import INTERPRETED
 from .._support.launch import cdiv, is_hopper, processor_count
 
+FEW_ROWS = 16  # that `project_few` takes
 MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
 # In a wider model, fusing the activation saves little, and cuBLAS is faster at the power limit.
 WIDEST = 3072
 SHORT_MATMUL = 2**35  # in multiplications: about 0.1 ms
+
+
+def activation_settings(width: int) -> dict[str, int]:
+    cols = min(512, triton.next_power_of_2(width))
+    return {"BLOCK_ROWS": 2048 // cols, "BLOCK_COLS": cols, "num_warps": 4}
 
 
 def row_settings(n: int, k: int, gated: bool) -> dict[str, int]:
@@ -46,13 +52,13 @@ def few_settings(n: int, k: int, gated: bool, device: int) -> Optional[dict[str,
 
 
 def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Optional[dict[str, int]]:
-    """Settings for a matmul that is so short that the host limits it, or None for any other."""
+    """Settings for a matmul that is shorter than a call of cuBLAS takes the host. Else None."""
     if not (INTERPRETED or is_hopper(device)) or n % 16 or k % 64 or min(n, k) < 128 or rows < 1024:
         return None
     columns, processors = n * (1 + gated), processor_count(device)
     waves = cdiv(cdiv(rows, 128) * cdiv(columns, 256), processors)
     is_full = rows * columns >= 0.85 * waves * processors * 128 * 256
-    # A gated one saves a pass over its outputs too, which pays for twice the length.
+    # A gated matmul also saves the activation's launch, so it may be twice as long.
     if rows * n * k > (SHORT_MATMUL if is_full else SHORT_MATMUL // 4 // (1 + gated)):
         return None
     block = (256 if is_full else 128) // (1 + gated)

@@ -26,7 +26,8 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x²) + eps) * (offset + weight)`, computed in float32.
 
-    `cast_first` rounds to the input's dtype before the weight is applied, as Llama does.
+    `x` is (..., width), and `weight` is (width,) or (heads, width). `cast_first` rounds to the
+    input's dtype before the weight is applied, as Llama does.
     """
     x = x.contiguous()
     if is_decoding(x, weight, MAX_WIDTH):

@@ -1,7 +1,7 @@
 """RMSNorm in Triton. A program holds whole rows, so each element is read once.
 
-Inputs are contiguous. The backward pass recomputes each row's statistics. That costs little next to
-reading the row, and the forward pass needs no second output.
+`x` is a contiguous (rows, WIDTH), and a parameter is (WIDTH,). The backward pass recomputes each
+row's statistics. That costs little next to reading the row, and saves the forward pass an output.
 """
 
 import functools
@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, is_hopper, prefetch, processor_count, take_turn
+from .._support.launch import Launch, cdiv, prefetch, take_turn
 from .._support.partial_sums import new_parts, totals
+from . import tuning
 from .reference import result_dtype
 
 
@@ -139,37 +140,22 @@ def backward(
     """The gradients of `x`, and of `weight` if there is one. A `residual` is added to the first."""
     width = x.shape[-1]
     rows = x.numel() // width
-    launch, per_processor = _backward_launch(width, offset, is_hopper(x.get_device()))
-    tiles = cdiv(rows, launch.settings["BLOCK_ROWS"])
-    programs = min(tiles, per_processor * processor_count(x.get_device()))
+    launch, most_programs = _backward_launch(width, offset, x.get_device())
+    programs = min(cdiv(rows, launch.settings["BLOCK_ROWS"]), most_programs)
     dx = torch.empty_like(x)
     parts = new_parts(programs, weight)
     launch(programs, (dy, x, weight, residual, dx, parts), rows, eps)
     return [dx, *totals([parts], (weight,))]
 
 
-def _tile(width: int, elements: int) -> dict[str, int]:
-    """A tile of whole rows, with about `elements` values for each program."""
-    cols = triton.next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK_ROWS": max(1, elements // cols), "BLOCK_COLS": cols}
-
-
 @functools.cache
 def _forward_launch(width: int, offset: float, cast_first: bool) -> Launch:
-    variant = {"OFFSET": offset, "CAST_FIRST": cast_first}
-    warps = 4 if width <= 3072 else 8 if width <= 8192 else 16
-    return Launch(rms_norm_forward, **variant, **_tile(width, 2048), num_warps=warps)
+    variant = {"WIDTH": width, "OFFSET": offset, "CAST_FIRST": cast_first}
+    return Launch(rms_norm_forward, **variant, **tuning.forward_settings(width))
 
 
 @functools.cache
-def _backward_launch(width: int, offset: float, hopper: bool) -> tuple[Launch, int]:
-    """The launch, and the number of its programs for each SM."""
-    # Pipelining the loads of later rows needs more shared memory than other cards have.
-    stages = 3 if hopper and width <= 8192 else 1
-    elements, warps, per_processor = 8192, 8, 1
-    if stages == 1 or 256 < width <= 2048:
-        elements, warps, per_processor = 2048, 4 if width <= 2048 else 16, 3
-    variant = {"OFFSET": offset, "STAGES": stages}
-    return Launch(
-        rms_norm_backward, **variant, **_tile(width, elements), num_warps=warps
-    ), per_processor
+def _backward_launch(width: int, offset: float, device: int) -> tuple[Launch, int]:
+    settings, most_programs = tuning.backward_settings(width, device)
+    variant = {"WIDTH": width, "OFFSET": offset}
+    return Launch(rms_norm_backward, **variant, **settings), most_programs

@@ -1,5 +1,6 @@
 """Where the Triton kernels can run."""
 
+import functools
 import os
 import shutil
 from typing import Optional
@@ -17,7 +18,9 @@ except ImportError:
     AVAILABLE = False
 
 INTERPRETED = AVAILABLE and os.environ.get("TRITON_INTERPRET") == "1"
-OLDEST_GPU = (7, 0)  # NVIDIA's compute capability
+# The interpreter computes with NumPy, which has no bfloat16.
+DTYPES = (torch.float16, torch.float32, *([] if INTERPRETED else [torch.bfloat16]))
+OLDEST_GPU, OLDEST_WITH_TENSOR_CORES = (7, 0), (8, 0)  # NVIDIA's compute capability
 
 _gpu_obstacles: dict[int, Optional[str]] = {}
 
@@ -29,6 +32,17 @@ def obstacle(x: Tensor) -> Optional[str]:
     if x.is_cuda:
         return _gpu_obstacle(x.get_device())
     return None if x.is_cpu else f"there are no kernels for {x.device.type}"
+
+
+@torch.compiler.assume_constant_result
+def has_tensor_cores(device: int) -> bool:
+    """Whether `tl.dot` uses them. Without, a kernel that is built on it loses to PyTorch's."""
+    return INTERPRETED or bool(torch.version.hip) or _capability(device) >= OLDEST_WITH_TENSOR_CORES
+
+
+@functools.cache
+def _capability(device: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
 
 
 @torch.compiler.assume_constant_result

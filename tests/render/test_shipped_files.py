@@ -1,0 +1,24 @@
+"""A package gets only the files that it can run."""
+
+import pytest
+
+import kernelgen
+from kernelgen.core.project import open_project
+
+MOVING = ["_support/layout.py", "_support/stock_names.py", "_support/rule_registry.py"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("recipe", "model", "needed", "useless"),
+    [
+        ("decoder-layer", "llama", "rms_norm", ["layer_norm", "rope", "decoder/sinks.py", *MOVING]),
+        ("decoder-layer", "bert", "layer_norm", ["rms_norm", "attention", *MOVING]),
+        ("moe-experts", "mixtral", "experts", ["mlp/matmul_kernels.py", *MOVING]),
+        ("fused-loss", "llama", "loss", ["mlp", *MOVING]),
+    ],
+)
+def test_what_a_package_leaves_out(recipe, model, needed, useless, tmp_path):
+    sources = open_project(kernelgen.new(recipe, model=model, out=tmp_path).root).sources
+    assert (sources / needed / "tuning.py").is_file()
+    assert [name for name in useless if (sources / name).exists()] == []
