@@ -1,11 +1,9 @@
 """Choosing which launches to compile for GPUs that aren't present, and starting the compiler."""
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -67,11 +65,7 @@ def _plan(subject: Subject, targets: list[str]) -> list[tuple[str, str, Recorded
         runs = (_layer_runs, _cached_runs, _loss_runs)
         for where, run in [found for kind in runs for found in kind(subject, dtype)]:
             # The checks that run the kernel report any error.
-            with (
-                subject.interpreter.dry() as recorded,
-                _with_bfloat16(subject),
-                suppress(Exception),
-            ):
+            with subject.dry_run() as recorded, suppress(Exception):
                 run()
             for launch in recorded:
                 label = f"{launch.name} in {dtype_name(dtype)} at {where}"
@@ -82,14 +76,6 @@ def _plan(subject: Subject, targets: list[str]) -> list[tuple[str, str, Recorded
         for label, launch in launches.values()
         for target in targets
     ]
-
-
-def _with_bfloat16(subject: Subject) -> AbstractContextManager[Any]:
-    """A generated package keeps bfloat16 from the interpreter, but a dry run computes nothing."""
-    backend = sys.modules.get(f"{subject.module.__name__}._support.backend")
-    if not hasattr(backend, "DTYPES"):
-        return nullcontext()
-    return patch.object(backend, "DTYPES", (torch.float32, torch.float16, torch.bfloat16))
 
 
 def _layer_runs(subject: Subject, dtype: torch.dtype) -> Iterator[Run]:

@@ -1,17 +1,20 @@
 """The package under check, the machine that it runs on, and the progress of the checks."""
 
 import ast
-from collections.abc import Callable
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 from warnings import WarningMessage
 
+import torch
 from kernels import get_local_kernel
 
-from ...compare.interpreter import Interpreter
+from ...compare.interpreter import Interpreter, RecordedLaunch
 from ...compare.loss import adds_loss
 from ...core.card import Use
 from ...loading.package import Package
@@ -152,6 +155,15 @@ class Setup:
     @property
     def has_triton(self) -> bool:
         return any(code.triton or code.unimportable for code in self.device_code.values())
+
+    @contextmanager
+    def dry_run(self) -> Iterator[list[RecordedLaunch]]:
+        """Record the launches that a GPU would get, and run none of them."""
+        with self.interpreter.dry() as recorded, ExitStack() as patches:
+            backend = sys.modules.get(f"{self.module.__name__}._support.backend")
+            if dtypes := getattr(backend, "DTYPES", None):  # the interpreter's lack bfloat16
+                patches.enter_context(patch.object(backend, "DTYPES", (*dtypes, torch.bfloat16)))
+            yield recorded
 
     def require_gpu(self) -> None:
         if not self.gpu:

@@ -57,7 +57,7 @@ def _launches(pair: Pair, dtype: torch.dtype) -> bool:
             if launched_by(setup, trial.run_kernel):
                 return True
             continue
-        with setup.interpreter.dry() as recorded:
+        with setup.dry_run() as recorded:
             trial.run_kernel()
         if recorded:
             return True
