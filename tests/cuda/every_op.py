@@ -72,9 +72,10 @@ def build_emulated(root):
         *(f"-L{folder}/lib", "-ltorch_cpu"),
     ]
     subprocess.run(command, cwd=root, check=True)
+    sources = read_sources(project)
     files = {
-        **read_sources(project),
-        "_support/backend.py": EMULATED_BACKEND,
+        **sources,
+        "_support/backend.py": sources["_support/backend.py"] + EMULATED_BACKEND,
         "emulated.so": (root / "emulated.so").read_bytes(),
         "_ops.py": ops_module(namespace, "emulated.so"),
     }
