@@ -17,7 +17,8 @@ def bodies(layers: str, own_files: Mapping[str, str], backend: str) -> dict[str,
     In a CUDA project, `x_cuda.py` is shipped as `x.py`, along with each folder's `cuda/` sources.
     """
     available = available_files(own_files, backend)
-    shipped = with_their_imports(imported_files("layers.py", layers), available)
+    wanted = imported_files("layers.py", layers)
+    shipped = with_their_imports([f"{SUPPORT}/__init__.py", *wanted], available)
     if backend == "cuda":
         native = tuple(f"{path.partition('/')[0]}/cuda/" for path in shipped)
         shipped |= {path: text for path, text in available.items() if path.startswith(native)}
@@ -52,13 +53,16 @@ def _for_cuda(paths: Mapping[str, str]) -> list[str]:
 
 
 def imported_files(path: str, source: str) -> Iterator[str]:
-    """Each file that a relative import in `source` could refer to, with its parent packages."""
+    """Each file that a relative import in `source` could need.
+
+    Importing one file of an op doesn't need its `__init__.py`, which would bring all the others.
+    """
     folders = PurePosixPath(path).parent.parts
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.level:
-            module = [*folders[: len(folders) + 1 - node.level], *(node.module or "").split(".")]
-            for name in node.names:
-                parts = [*filter(None, module), name.name]
-                for depth in range(1, len(parts) + 1):
-                    stem = "/".join(parts[:depth])
-                    yield from (f"{stem}.py", f"{stem}/__init__.py")
+            above = folders[: len(folders) + 1 - node.level]
+            module = PurePosixPath(*above, *(node.module or "").split("."))
+            for stem in (module / name.name for name in node.names):
+                yield from (f"{module}.py", f"{stem}.py", f"{stem}/__init__.py")
+                if not (PACKAGE_TEMPLATE / module.name / f"{stem.name}.py").is_file():
+                    yield f"{module}/__init__.py"

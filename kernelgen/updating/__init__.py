@@ -124,8 +124,10 @@ def _imported_by_owner(files: Files, base: Files, settings: Settings) -> Files:
     for name in (name for name in files if name.startswith(prefix) and name.endswith(".py")):
         path = name.removeprefix(prefix)
         with suppress(SyntaxError, ValueError, UsageError):  # the merge reports a broken file
-            ours = set(imported_files(path, decoded(base.get(name, b""))))
-            wanted |= set(imported_files(path, decoded(files[name]))) - ours
+            ours, yours = decoded(base.get(name, b"")), decoded(files[name])
+            wanted |= {*imported_files(path, yours)} - {*imported_files(path, ours)}
+            if path.endswith("/__init__.py") and yours != ours:  # any import from there runs it
+                wanted.add(path)
     if settings.backend == "cuda":  # an op's CUDA sources come only with its recipe
         wanted = {path for path in wanted if path.startswith(f"{SUPPORT}/")}
     # A file of the owner's own may have the name of one of ours.

@@ -154,7 +154,7 @@ FAULTS = [
     fault("grid-rounds-down", "forward", "1x1 tokens(.|\n)*NaN",
           ("_support/launch.py", "-(-a // b)", "a // b")),
     fault("block-too-narrow", "widths", "width 4097",
-          (KERNEL, "cols = triton.next_power_of_2(width)",
+          ("rms_norm/tuning.py", "cols = triton.next_power_of_2(width)",
            "cols = min(4096, triton.next_power_of_2(width))")),
     fault("whole-layer-assumes-a-round-width", "widths", "MLP width 37",
           (ACTIVATION, "def forward(…", "@\n    x = x + x.shape[-1] // (1 + gated) % 2"),

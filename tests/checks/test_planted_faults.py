@@ -53,7 +53,7 @@ def test_the_anchors_of_other_machines_still_hold(planted):
 def test_dropout_that_is_left_out_fails_train(tmp_path):
     project = kernelgen.fuse(["ln_2", "mlp"], model="gpt2", out=tmp_path / "right").root
     assert kernelgen.check(project, only=["train"]).checks[0].status == "passed"
-    wrong = edited(project, tmp_path / "wrong", [("layers.py", "self.training", "False")])
+    wrong = edited(project, tmp_path / "wrong", [("layers.py", "return self.dropout(", "return (")])
     report = kernelgen.check(wrong, only=["logits", "train"])
     assert [check.status for check in report.checks] == ["passed", "failed"]
 

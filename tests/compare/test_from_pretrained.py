@@ -1,5 +1,6 @@
 """Each argument of `kernelgen.from_pretrained` means what it does to Transformers."""
 
+import re
 import shutil
 
 import pytest
@@ -24,8 +25,18 @@ def folder(tmp_path_factory):
     return folder
 
 
-def load(folder, model="model", **arguments):
-    return kernelgen.from_pretrained(model and folder / model, folder / "kernel", **arguments)
+@pytest.fixture(scope="module")
+def unguarded(folder):
+    """The package after its owner has removed the test that would run the stock code."""
+    (layers,) = shutil.copytree(folder / "kernel", folder / "unguarded").glob(
+        "torch-ext/*/layers.py"
+    )
+    layers.write_text(re.sub(r"(?s)    @stands_in\(.*?(?=    def forward)", "", layers.read_text()))
+    return "unguarded"
+
+
+def load(folder, model="model", kernel="kernel", **arguments):
+    return kernelgen.from_pretrained(model and folder / model, folder / kernel, **arguments)
 
 
 def assert_as_stock(model, folder, **arguments):
@@ -45,12 +56,12 @@ def test_an_override_is_held_to_the_limits_on_a_config(folder, field):
 
 
 @pytest.mark.thorough
-def test_a_config_that_is_passed_is_the_one_that_is_proven(folder, tmp_path):
+def test_a_config_that_is_passed_is_the_one_that_is_proven(folder, unguarded, tmp_path):
     config = AutoConfig.from_pretrained(folder / "model", hidden_act="relu")
     config.save_pretrained(tmp_path)
     for given in (config, tmp_path):
         with pytest.raises(Refused, match="don't fit"):
-            load(folder, config=given)
+            load(folder, kernel=unguarded, config=given)
 
 
 @pytest.mark.thorough
@@ -62,14 +73,14 @@ def test_overrides_that_fit_take_effect(folder):
 
 
 @pytest.mark.thorough
-def test_the_config_is_looked_up_where_the_weights_are(folder):
+def test_the_config_is_looked_up_where_the_weights_are(folder, unguarded):
     shutil.copytree(folder / "model", folder / "repo/inner")
     assert_as_stock(load(folder, "repo", subfolder="inner"), folder)
     AutoConfig.from_pretrained(folder / "model").save_pretrained(folder / "repo")
     relu = AutoConfig.from_pretrained(folder / "model", hidden_act="relu")
     relu.save_pretrained(folder / "repo/inner")
     with pytest.raises(Refused, match="don't fit"):
-        load(folder, "repo", subfolder="inner")
+        load(folder, "repo", unguarded, subfolder="inner")
 
 
 @pytest.mark.thorough

@@ -131,7 +131,7 @@ def test_the_defaults_run_beside_the_package(hub, said, project, checkpoint, tmp
     snippet = send(build_release(project), "owner/norm").snippet
     published = run_snippet(snippet, checkpoint)
     for model in (published, kernelgen.from_pretrained(checkpoint, project.root, **load)):
-        assert type(model.model.norm).__name__ == "CustomRMSNormLayout"
+        assert type(model.model.norm).__qualname__ == "CustomRMSNormLayout"
         torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=0)
 
     turned_off = run_snippet(snippet.replace("mapping=True", "mapping=False"), checkpoint)

@@ -1,5 +1,8 @@
 """A kernel heeds the settings, the children and the choices that a model has at each call."""
 
+import copy
+import gc
+
 import pytest
 import torch
 from accuracy import DEVICE
@@ -11,6 +14,7 @@ from stock_cases import (
     load,
     results,
     shallow_copy,
+    write_case,
 )
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -169,3 +173,11 @@ def test_a_shallow_copy_runs_its_own_weights(written, recipe, how):
         lambda model: (torch.manual_seed(0), model(tokens, labels=tokens).loss)[1],
     )
     torch.testing.assert_close(decoded(models[0]), before)
+
+
+def test_a_fusion_of_a_norm_that_has_its_own_kernel_can_be_copied(tmp_path):
+    case = write_case(tmp_path, "rmsnorm", "qwen3")
+    RECIPES["norm-mlp"](out=case.project)
+    model, stock = load(case)
+    gc.collect()  # the norm's own Layout, which the fusion has replaced
+    assert_as_stock([copy.deepcopy(model), stock], decoded)

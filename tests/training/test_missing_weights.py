@@ -62,7 +62,7 @@ def test_the_default_package_fills_a_missing_norm_as_stock_does(
     checkpoint = write_checkpoint(tmp_path / "model", model_type, **changes)
     case = without(write_default_package(checkpoint, tmp_path / "layer"), "norm", tmp_path / "part")
     ours = case.from_pretrained()
-    assert type(ours.model.norm).__name__.endswith("Layout")
+    assert type(ours.model.norm).__qualname__.endswith("Layout")
     assert ours.model.norm.weight.eq(start).all()
     torch.testing.assert_close(ours.state_dict(), case.stock().state_dict(), rtol=0, atol=0)
     assert "belongs to a kernel" not in caplog.text

@@ -187,22 +187,41 @@ CHANGES = {
     "bias": lambda layer: setattr(layer.mlp.down_proj, "bias", like(layer.mlp.down_proj.weight, 0)),
     "shape": pruned,
     "eps": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
-    "scaling": lambda layer: setattr(layer.self_attn, "scaling", 0.0),
+    "scaling": lambda layer: setattr(layer.self_attn, "scaling", 1e-9),
     "adapter": lambda layer: peft.inject_adapter_in_model(
         peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), layer
     ),
 }
 
 
+@torch.no_grad()
+def prefill(model):
+    """The first call makes the memo, the second fills it, and the third relies on it."""
+    return torch.cat([model(TOKENS[:1, :n].to(DEVICE)).logits for n in (2, 3, 4)], 1)
+
+
+@pytest.mark.parametrize("run", [decode, prefill])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_tokens_is_noticed(both, change):
-    before = decode(both[0])
+def test_a_change_between_calls_is_noticed(both, change, run):
+    before = run(both[0])
     for model in both:
         torch.manual_seed(0)
         CHANGES[change](model.model.layers[0])
-    after = decode(both[0])
-    assert_close(after, decode(both[1]))
+    after = run(both[0])
+    assert_close(after, run(both[1]))
     assert (after - before).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("calls", [1, 2, 5])
+def test_replay_resumes_after_a_hook_is_removed(both, forwards, calls):
+    with both[0].model.layers[0].mlp.register_forward_hook(negated), torch.no_grad():
+        for _ in range(calls):
+            both[0](TOKENS[:1, :1].to(DEVICE))
+    for _ in range(6):
+        decode(both[0])
+    forwards.clear()
+    assert_close(*map(decode, both))
+    assert not forwards
 
 
 def test_a_global_hook_is_noticed(both):

@@ -42,7 +42,9 @@ def edit(root):
     """Adds a function to layers.py, and a comment inside one of the kernels, if there are any."""
     sources = open_project(root).sources
     (sources / "layers.py").write_text((sources / "layers.py").read_text() + OWN_FUNCTION)
-    kernels = sorted(sources.glob("*/*kernel.py"))
+    kernels = [
+        p for p in sorted(sources.glob("*/*kernel.py")) if "\n    tl.store(" in p.read_text()
+    ]
     for path in kernels[:1]:
         head, store, tail = path.read_text().rpartition("\n    tl.store(")
         path.write_text(head + "\n    # mine" + store + tail)
@@ -86,6 +88,16 @@ def test_a_shipped_file_that_only_the_owner_imports_is_updated_too(rmsnorm_proje
         open_project(rmsnorm_project).sources / name
     ).read_text()
     assert not (sources / "layer_norm" / "kernel.py").exists()
+
+
+@pytest.mark.thorough
+def test_an_edited_file_that_runs_only_as_its_folder_is_imported_is_updated_too(tmp_path):
+    root = released_project(2, "moe-experts", tmp_path)
+    edited = open_project(root).sources / "mlp" / "__init__.py"
+    edited.write_text("# mine\n" + edited.read_text())
+    updated = kernelgen.update(root)
+    assert (updated.conflicts, updated.fault, updated.kept) == ((), None, ())
+    assert edited.read_text().startswith("# mine")
 
 
 def test_an_owner_is_told_of_the_fixes(tmp_path, caplog):

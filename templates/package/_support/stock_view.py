@@ -16,6 +16,7 @@ def stock_view(module: nn.Module, moved: Mapping[str, Any]) -> Any:
     """A shallow copy of `module`, with these children and other attributes at these paths."""
     view = copy.copy(module)
     view._modules = dict(module._modules)
+    view._load_state_dict_pre_hooks = {}  # each needs `module` alive, or a deep copy fails
     for path, value in moved.items():
         name, _, rest = path.partition(".")
         if rest:

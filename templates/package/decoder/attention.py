@@ -9,14 +9,14 @@ from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
 from .._support.replay import called_at_each_replay, replayed
 from .._support.runtime import autocasts, needs_grad, opaque, use_kernel
-from .._support.stock import Stock, is_stock
+from .._support.stock import is_stock
 from . import reference
+from .memo import SDPA
 
 if backend.AVAILABLE:
     from . import attention_kernel as kernel
     from . import mask_kernel, sequence_kernel, tuning
 
-_SDPA = Stock("transformers.integrations.sdpa_attention.sdpa_attention_forward")
 # The arguments that are heeded here, or that `sdpa` ignores. The mask holds the window.
 _HARMLESS = {"scaling", "is_causal", "sliding_window", "position_ids", "use_cache", "return_dict"}
 _HARMLESS |= {"num_items_in_batch", "shift_labels", "output_hidden_states", "output_router_logits"}
@@ -41,7 +41,7 @@ def attend(
     The first result is (batch, queries, heads, size).
     """
     mask = attention_mask
-    if not args and are_harmless(kwargs) and is_stock(function, _SDPA) and _has_default_backends():
+    if not args and are_harmless(kwargs) and is_stock(function, SDPA) and _has_default_backends():
         training = needs_grad(q, k, v)
         if q.shape[2] == 1:
             if not training and fits(q, k, v, mask, torch.bool):

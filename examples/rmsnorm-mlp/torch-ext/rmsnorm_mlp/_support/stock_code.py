@@ -56,9 +56,8 @@ def code_of(owner: Any, names: tuple[str, ...]) -> Code:
     return code
 
 
-def code_of_all(classes: Iterable[type]) -> Code:
-    """The `forward` of each of these classes, as one value for a memo to keep."""
-    found = [code_of(cls, ("forward",)) for cls in classes]
+def merged(found: Iterable[Code]) -> Code:
+    """As one value, for a memo to keep."""
     places = {place: None for code in found for place in zip(code.owners, code.names)}
     return _as_found([*places], None, None)
 
