@@ -85,6 +85,18 @@ def test_a_branch_has_the_references_values_and_gradients(name, rows):
     assert_close(*(torch.autograd.grad(y, leaves, dy) for y in (got, expected)))
 
 
+@torch.no_grad()
+def test_a_replayed_tiled_matmul_finds_the_weights_wherever_they_lie(monkeypatch):
+    monkeypatch.setattr(tuning, "fills_the_card", lambda *_: True)
+    torch.manual_seed(0)
+    x, weights = (random(*shape).half() / 8 for shape in [(40, 64), (4, 64, 64)])
+    settings = reference.Settings(None, "silu", True)
+    for gate, up in [(0, 1), (0, 2), (2, 1), (1, 1)]:
+        first = Projection(weights[gate]), Projection(weights[up])
+        inputs = Inputs(x, first, Projection(weights[3]))
+        assert_close(branch.compute(settings, inputs), reference.branch(settings, inputs))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("rows", "grad"), [(1, False), (5, False), (5, True)])
 @pytest.mark.parametrize("own", [nn.Identity(), nn.Dropout(0.0), nn.Dropout(1.0), nn.Sigmoid()])

@@ -5,6 +5,7 @@ import pytest
 import kernelgen
 from kernelgen.core.project import open_project
 
+OTHER_STEPS = ["decoder/sinks.py", "mlp/__init__.py"]
 MOVING = ["_support/layout.py", "_support/stock_names.py", "_support/rule_registry.py"]
 
 
@@ -12,7 +13,12 @@ MOVING = ["_support/layout.py", "_support/stock_names.py", "_support/rule_regist
 @pytest.mark.parametrize(
     ("recipe", "model", "needed", "useless"),
     [
-        ("decoder-layer", "llama", "rms_norm", ["layer_norm", "rope", "decoder/sinks.py", *MOVING]),
+        (
+            "decoder-layer",
+            "llama",
+            "rms_norm",
+            ["layer_norm", "rope", *OTHER_STEPS, *MOVING],
+        ),
         ("decoder-layer", "bert", "layer_norm", ["rms_norm", "attention", *MOVING]),
         ("moe-experts", "mixtral", "experts", ["mlp/matmul_kernels.py", *MOVING]),
         ("fused-loss", "llama", "loss", ["mlp", *MOVING]),

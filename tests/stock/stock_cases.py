@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from contextlib import contextmanager
 
 import torch
@@ -11,12 +12,14 @@ from training.tiny_models import NORM_AND_MLP, TOKENS, Case, assert_close, write
 import kernelgen
 from kernelgen.compare.interpreter import Interpreter
 
+CUBLAS = re.compile("nvjet|cublas|gemm")
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {
     "qwen3": {},
     "llama": {},
     "olmo": {},
     "qwen3_moe": MIXTURE,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_neox": {"hidden_dropout": 0.5},
     "starcoder2": {"residual_dropout": 0.5},
     "seed_oss": {"residual_dropout": 0.5, "attention_dropout": 0.0},
@@ -110,7 +113,7 @@ def launches():
             yield names
             torch.cuda.synchronize()
         events = (event.name for event in profiler.events() if event.device_type.name == "CUDA")
-        names += [name for name in events if name.isidentifier() and not name.startswith("nvjet")]
+        names += [name for name in events if name.isidentifier() and not CUBLAS.search(name)]
         return
     interpreter = Interpreter()
     with interpreter.installed():

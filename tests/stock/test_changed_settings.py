@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from stock_cases import (
     load,
     results,
     shallow_copy,
+    trained,
     write_case,
 )
 from torch import nn
@@ -181,3 +183,24 @@ def test_a_fusion_of_a_norm_that_has_its_own_kernel_can_be_copied(tmp_path):
     model, stock = load(case)
     gc.collect()  # the norm's own Layout, which the fusion has replaced
     assert_as_stock([copy.deepcopy(model), stock], decoded)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_a_layer_is_replayed_around_its_experts(model_type, tmp_path, monkeypatch):
+    case = write_case(tmp_path, "moe-experts", model_type)
+    RECIPES["decoder-layer"](out=case.project)
+    models = load(case)
+    layers, calls = sys.modules[type(models[0].model.layers[0]).__module__], []
+    project = layers.project_together
+    monkeypatch.setattr(layers, "project_together", lambda *a: calls.append(1) or project(*a))
+    for run, steps in ((decoded, 1), (trained, 3)):
+        for _ in range(steps):
+            run(models[0])
+        calls.clear()
+        assert_as_stock(models, run)
+        assert len(calls) == (run is decoded) * len(models[0].model.layers)  # the prompt
+    before = decoded(models[0])
+    for model in models:
+        model.model.layers[0].mlp.experts.down_proj.data.neg_()
+        model.model.layers[1].mlp.experts.register_forward_hook(lambda *call: 2 * call[-1])
+    assert (assert_as_stock(models, decoded) - before).abs().max() > 0.01

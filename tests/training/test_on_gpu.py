@@ -93,5 +93,5 @@ def test_layers_on_the_cpu_and_on_disk(cases, tmp_path, name):
     model = case.with_kernels(device_map=device_map, offload_folder=tmp_path)
     found, launched = profiled(case, lambda: logits(model))
     assert_close(found, logits(case.stock()))
-    # A whole layer calls each of its offloaded children.
-    assert launched == ({"rms_norm"} if name == "layer" else ops(name))
+    # An offloaded child has to be called, so the attention's kernel can't take in its norms.
+    assert launched == ({"rms_norm"} if name == "layer" else ops(name) - {"attention"})

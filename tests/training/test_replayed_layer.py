@@ -98,17 +98,17 @@ def checkpointed(reentrant):
 
 
 @pytest.mark.parametrize(
-    ("prepare", "options", "calls"),
+    ("prepare", "options"),
     [
-        (nn.Module.float, {}, 0),
-        (nn.Module.float, {"autocast": True}, 0),
-        (lambda model: model.to(HALF), {"autocast": True, "use_cache": False}, 0),
-        (with_dropout, {"attention_mask": (TOKENS % 3 > 0).to(DEVICE)}, 0),
-        (checkpointed(reentrant=False), {}, 0),
-        (checkpointed(reentrant=True), {}, 1),  # its first pass has no gradients, like a prefill
+        (nn.Module.float, {}),
+        (nn.Module.float, {"autocast": True}),
+        (lambda model: model.to(HALF), {"autocast": True, "use_cache": False}),
+        (with_dropout, {"attention_mask": (TOKENS % 3 > 0).to(DEVICE)}),
+        (checkpointed(reentrant=False), {}),
+        (checkpointed(reentrant=True), {}),
     ],
 )
-def test_a_replayed_step_gives_a_first_ones_gradients(both, forwards, prepare, options, calls):
+def test_a_replayed_step_gives_a_first_ones_gradients(both, forwards, prepare, options):
     model = both[0]
     prepare(model)
     first = step(model, **options)
@@ -116,7 +116,7 @@ def test_a_replayed_step_gives_a_first_ones_gradients(both, forwards, prepare, o
     warm_up(model, tokens=TOKENS.flip(1), **options)
     forwards.clear()
     torch.testing.assert_close(step(model, **options), first, rtol=0, atol=0)
-    assert len(forwards) == calls * len(model.model.layers)
+    assert not forwards
 
 
 def test_lengths_that_keep_changing_are_not_recorded(both, forwards):
@@ -210,6 +210,21 @@ def test_a_change_between_calls_is_noticed(both, change, run):
     after = run(both[0])
     assert_close(after, run(both[1]))
     assert (after - before).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_a_prefill_that_keeps_its_shape_is_replayed(both, forwards, attention):
+    def run(model, ids, mask):
+        model.set_attn_implementation(attention)
+        output = model(ids.to(DEVICE), attention_mask=torch.tensor(mask, device=DEVICE))
+        return output.logits[:, -1], output.cache.layers[-1].keys[:, :, -1]
+
+    for _ in range(9):
+        run(both[0], TOKENS[:, :3], [[1, 0, 1], [1, 1, 1]])
+    forwards.clear()
+    assert_close(*(run(model, TOKENS[:, 1:4], [[1, 1, 1], [0, 1, 1]]) for model in both))
+    assert not forwards
 
 
 @pytest.mark.parametrize("calls", [1, 2, 5])

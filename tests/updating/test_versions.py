@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "4245d5efd94c9e58",
+    "0.3.0": "549cc3abcdff8943",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Optional
 import torch
 
 from .recorder import Recorder
-from .runtime import is_dispatch_observed, recording
+from .runtime import called_at_each_replay, is_dispatch_observed, recording
 from .tape import Tape
 
 MOST_TAPES = 256  # of one function. Each new sequence length takes one.
@@ -67,18 +67,6 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(settings: Hashable, *tensors: Any) -> Any:
         return tapes.run(lambda: function(settings, *tensors), settings, tensors)
-
-    return call
-
-
-def called_at_each_replay(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates a function that may take unseen values, and whose results' shapes don't vary."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or recording.recorder is None:
-            return function(*args, **kwargs)
-        return recording.recorder.outside(function, args, kwargs, seen=True)
 
     return call
 

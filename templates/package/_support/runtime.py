@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from .._ops import add_op_namespace_prefix
 from . import backend
 
-_PLAIN = (Tensor, nn.Parameter)
+PLAIN = (Tensor, nn.Parameter)
 _warned: set[str] = set()
 
 
@@ -22,6 +22,19 @@ class _Recording(threading.local):
 
 
 recording = _Recording()
+
+
+def called_at_each_replay(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A tape calls it, and doesn't record its steps. Its results' shapes must not vary."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or recording.recorder is None:
+            return function(*args, **kwargs)
+        return recording.recorder.outside(function, args, kwargs, seen=True)
+
+    vars(call)["step"] = call  # a wrapper gets a copy of this, but isn't the same function
+    return call
 
 
 def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
@@ -36,7 +49,7 @@ def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
     for tensor in (x, *others):
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN:
             return fall_back(f"a {type(tensor).__name__} isn't a plain tensor")
         if tensor.dtype not in backend.DTYPES:
             where = " in Triton's interpreter" * backend.INTERPRETED

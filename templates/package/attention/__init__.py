@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
-from .._support.replay import called_at_each_replay, replayed
-from .._support.runtime import fall_back, needs_grad, opaque, use_kernel
+from .._support.replay import replayed
+from .._support.runtime import called_at_each_replay, fall_back, needs_grad, opaque, use_kernel
 from . import reference
 
 if backend.AVAILABLE:

@@ -14,7 +14,7 @@ from .._support.projection import projection_of
 from .._support.replay import called_in_training
 from .._support.runtime import autocast_dtype, autocasts, use_kernel, widened_by_autocast
 from .._support.stock import Stock, is_stock
-from ..mlp import activate, cast_for
+from ..mlp.activation import activate, cast_for
 from . import branch
 from .attention import attend
 from .children import Copy, Mlp, describe, how_to_compute, is_norm

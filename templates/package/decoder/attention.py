@@ -7,8 +7,15 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
-from .._support.replay import called_at_each_replay, replayed
-from .._support.runtime import autocasts, needs_grad, opaque, use_kernel
+from .._support.replay import replayed
+from .._support.runtime import (
+    PLAIN,
+    autocasts,
+    called_at_each_replay,
+    needs_grad,
+    opaque,
+    use_kernel,
+)
 from .._support.stock import is_stock
 from . import reference
 from .memo import SDPA
@@ -23,7 +30,6 @@ _HARMLESS |= {"num_items_in_batch", "shift_labels", "output_hidden_states", "out
 _WIDEST_HEAD, _LARGEST_GROUP = 256, 64
 
 
-@called_at_each_replay
 def attend(
     function: Callable[..., Any],
     module: Any,
@@ -40,21 +46,24 @@ def attend(
     q, k and v are (batch, heads, tokens, size), and the mask is (batch or 1, 1, queries, keys).
     The first result is (batch, queries, heads, size).
     """
-    mask = attention_mask
-    if not args and are_harmless(kwargs) and is_stock(function, SDPA) and _has_default_backends():
-        training = needs_grad(q, k, v)
-        if q.shape[2] == 1:
-            if not training and fits(q, k, v, mask, torch.bool):
-                return attend_one(q, k, v, mask, None, scaling_of(q, kwargs)), None
-        elif (
-            not torch.compiler.is_compiling()
-            and fits(q, k, v, mask, torch.bool)
-            and tuning.beats_sdpa(q, k, mask is not None, training)
-        ):
+    is_ours = not args and are_harmless(kwargs) and is_stock(function, SDPA) and takes(q)
+    return _attend(is_ours, function, module, q, k, v, attention_mask, *args, **kwargs)
+
+
+@called_at_each_replay
+def _attend(is_ours: bool, function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The part of `attend` that depends on the cache's length, or on global settings."""
+    q, k, v, mask = args[:4]
+    if is_ours and _has_default_backends() and fits(q, k, v, mask, torch.bool):
+        training, is_one = needs_grad(q, k, v), q.shape[2] == 1
+        if is_one and not training:
+            return attend_one(q, k, v, mask, None, scaling_of(q, kwargs)), None
+        is_eager = not torch.compiler.is_compiling()
+        if not is_one and is_eager and tuning.beats_sdpa(q, k, mask is not None, training):
             causal = kwargs.get("is_causal")
             causal = getattr(module, "is_causal", True) if causal is None else causal
             return attend_many(q, k, v, mask, scaling_of(q, kwargs), bool(causal)), None
-    return function(module, q, k, v, mask, *args, **kwargs)
+    return function(module, *args, **kwargs)
 
 
 def attend_many(
@@ -87,20 +96,23 @@ def _has_default_backends() -> bool:
     return torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()
 
 
+def takes(q: Tensor) -> bool:
+    return not autocasts(q) and use_kernel(q) and backend.has_tensor_cores(q.get_device())
+
+
 def fits(q: Tensor, k: Tensor, v: Tensor, mask: Any, mask_dtype: torch.dtype) -> bool:
     batch, heads, tokens, size = q.shape
     _, key_heads, length, _ = shape = k.shape
     return (
-        shape == v.shape == (batch, key_heads, length, size)
+        type(k) in PLAIN
+        and type(v) in PLAIN
+        and shape == v.shape == (batch, key_heads, length, size)
         and batch * tokens * length > 0
         and size <= _WIDEST_HEAD
         and heads % key_heads == 0
         and heads // key_heads <= _LARGEST_GROUP
         and q.dtype == k.dtype == v.dtype
         and (mask is None or _is_for_all_heads(mask, mask_dtype, batch, tokens, length))
-        and not autocasts(q)
-        and use_kernel(q, k, v)
-        and backend.has_tensor_cores(q.get_device())
     )
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
 from .._support.projection import ABSENT, Projection
-from .._support.replay import called_at_each_replay, replayed
-from .._support.runtime import needs_grad
+from .._support.replay import replayed
+from .._support.runtime import called_at_each_replay, needs_grad
 from ..mlp.activation import activate
 from ..mlp.projection import Steps, fused_projection
 from . import reference

@@ -16,7 +16,9 @@ from .memo import Slot
 
 _CACHES = "transformers.cache_utils"
 # Recording doesn't pay if lengths vary. With checkpointing, each step's length is seen twice.
-_FEWEST_REPEATS = 2
+# A prefill's tape pays for itself in about ten replays.
+_TRAINING_REPEATS, _PREFILL_REPEATS = 2, 8
+_LARGEST_PREFILL = 2**22  # elements of the input. A tape holds all its temporaries at once
 
 
 def replayed_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,7 +47,7 @@ def replayed_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             vouched.passed = outer
 
-    vars(call)["steps_before_replay"] = _FEWEST_REPEATS + 1  # for `kernelgen check`
+    vars(call)["steps_before_replay"] = _TRAINING_REPEATS + 1  # for `kernelgen check`
     return call
 
 
@@ -78,8 +80,11 @@ def _watching_caches(forward: Any, layer: nn.Module, args: tuple, kwargs: dict[s
 def _is_worth_a_tape(slot: Slot, x: Any) -> bool:
     if type(x) is not Tensor or x.ndim != 3:
         return False
-    if not torch.is_grad_enabled():  # a tape would hold all of a prefill's temporaries at once
-        return x.shape[1] == 1
+    is_inference = not torch.is_grad_enabled()
+    if is_inference and x.shape[1] == 1:
+        return True
     slot.repeats, slot.shape = (slot.repeats + 1) * (x.shape == slot.shape), x.shape
+    if is_inference:
+        return slot.repeats >= _PREFILL_REPEATS and x.numel() <= _LARGEST_PREFILL
     # If `x` needs no gradient, a cached key might decide whether a later step does.
-    return slot.repeats >= _FEWEST_REPEATS and x.requires_grad
+    return slot.repeats >= _TRAINING_REPEATS and x.requires_grad

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_modules
 
 from .._support.replay import Tapes
 from .._support.stock import Stock, is_stock, stock_class
-from .._support.stock_code import code_of, merged
+from .._support.stock_code import Code, code_of, merged
 from .children import how_to_compute
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -29,7 +29,7 @@ class Slot:
 
     memo: Optional["Memo"] = None
     misses = 0  # calls in a row that found no memo that holds
-    shape: Any = None  # of the last input in training
+    shape: Any = None  # of the last input that wasn't one new token
     repeats = 0  # of that shape
 
     def current(self, layer: nn.Module) -> Optional["Memo"]:
@@ -56,23 +56,27 @@ class Memo:
     """It holds no child or weight, so one that is replaced is freed."""
 
     def __init__(self, layer: nn.Module, slot: Slot, tapes: Optional[Tapes]) -> None:
-        modules, sdpa = [*layer.modules()], sys.modules[_SDPA_HOME]
         self.tapes = tapes
-        known = [m for m in modules if type(m) in _STATELESS or "_description" in vars(m)]
+        modules = [*layer.modules()]
+        children = modules[1:]
+        self.alive = [weakref.ref(child, slot.clear) for child in children]
+
         # By id, what this memo covers, and the `Stock` that it has passed: see `vouched`.
-        self.passed = dict.fromkeys(map(id, [layer, getattr(sdpa, _SDPA_NAME), *known]))
-        self.alive = [weakref.ref(child, slot.clear) for child in modules[1:]]
-        skipped = [layer, *chain(*(module.modules() for module in known))]
-        classes = {*map(type, skipped), *map(stock_class, skipped)}
-        forwards = [code_of(cls, ("forward",)) for cls in classes]
-        self.code = merged([*forwards, code_of(sdpa, (_SDPA_NAME,))])
-        self.hooks = [vars(child)[name] for child in modules[1:] for name in _HOOKS]
+        known = [child for child in children if _is_known(child)]
+        sdpa = getattr(sys.modules[_SDPA_HOME], _SDPA_NAME)
+        self.passed = {id(thing): None for thing in (layer, sdpa, *known)}
+        self.code = _code_behind(layer, known)
+
+        # Hooks, which must stay empty, and attributes, which must stay as they are.
+        self.hooks = [vars(child)[name] for child in children for name in _HOOKS]
         self.hooks += [getattr(torch_modules, f"_global{name}") for name in _HOOKS]
         tables = [*map(vars, modules), *_settings_tables(modules)]
         self.tables = [*{id(table): table for table in tables}.values()]
         self.copies = [dict(table) for table in self.tables]
+
+        # Where to find the children and the weights at each call.
         self.children = [module._modules.values() for module in modules if module._modules]
-        owned = [table for module in modules for table in (module._parameters, module._buffers)]
+        owned = _weight_tables(layer)
         self.weight_tables = [table for table in owned for _ in table]
         self.weight_names = [name for table in owned for name in table]
         self.identities = self._identities(layer)
@@ -95,10 +99,33 @@ class Memo:
         return [type(layer), *map(id, children), *map(type, children), *map(type, weights)]
 
 
+def _is_known(module: nn.Module) -> bool:
+    return type(module) in _STATELESS or "_description" in vars(module)
+
+
+def _code_behind(layer: nn.Module, known: list[nn.Module]) -> Code:
+    """All the stock functions that the kernels stand in for."""
+    classes = {type(layer), stock_class(layer)}
+    for module in chain(*(child.modules() for child in known)):
+        classes |= {type(module), stock_class(module)}
+    found = [code_of(cls, ("forward",)) for cls in classes]
+    found.append(code_of(sys.modules[_SDPA_HOME], (_SDPA_NAME,)))
+    return merged(found)
+
+
+def _weight_tables(module: nn.Module) -> list[dict]:
+    if _is_one_step(module):  # it reads its own weights, which may be sharded or quantised
+        return []
+    tables: list[dict] = [module._parameters, module._buffers]
+    for child in module.children():
+        tables += _weight_tables(child)
+    return tables
+
+
 def _calls_no_child(module: nn.Module, skips: Any = ()) -> bool:
     """Whether the kernels stand in for every module inside. A tape would freeze any other."""
     for name, child in module._modules.items():
-        if child is None:
+        if child is None or _is_one_step(child):
             continue
         is_described = how_to_compute(child) is not None
         is_plain = type(child) in _STATELESS and is_stock(child, Stock(type(child)))
@@ -107,6 +134,12 @@ def _calls_no_child(module: nn.Module, skips: Any = ()) -> bool:
         if not _calls_no_child(child, child._description.stock.skips if is_described else ()):
             return False
     return all(type(buffer) in (Tensor, type(None)) for buffer in module._buffers.values())
+
+
+def _is_one_step(child: nn.Module) -> bool:
+    """Whether its forward is `called_at_each_replay`, as that of a block of experts is."""
+    forward = type(child).forward
+    return getattr(forward, "step", None) is forward and "forward" not in vars(child)
 
 
 def _settings_tables(modules: list[nn.Module]) -> list[dict]:

@@ -4,9 +4,8 @@ from typing import Any, Callable, Optional
 
 from torch import Tensor
 
-from .._support.replay import called_at_each_replay
-from .._support.runtime import needs_grad, use_kernel
-from .attention import are_harmless, attend_one, fits, scaling_of
+from .._support.runtime import called_at_each_replay, needs_grad, use_kernel
+from .attention import are_harmless, attend_one, fits, scaling_of, takes
 
 
 @called_at_each_replay
@@ -36,6 +35,7 @@ def attend_with_sinks(
         and s_aux.shape == q.shape[1:2]
         and not needs_grad(q, k, v, s_aux, attention_mask)
         and use_kernel(s_aux)
+        and takes(q)
         and fits(q, k, v, attention_mask, q.dtype)
     ):
         return attend_one(q, k, v, attention_mask, s_aux, scaling_of(q, kwargs)), None

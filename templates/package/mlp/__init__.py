@@ -8,7 +8,7 @@ from .._support.projection import Projection, projection_of
 from .._support.runtime import autocast_dtype, needs_grad, use_kernel
 from .._support.stock import has_own_code
 from . import reference
-from .activation import activate
+from .activation import activate, cast_for
 from .projection import Steps, fused_projection
 
 __all__ = ["activate", "activation_name", "cast_for", "project"]
@@ -49,13 +49,3 @@ def for_inference(x: Tensor, layer: Any, scale: Optional[Tensor] = None) -> Opti
         and autocast_dtype(x) is None
     )
     return projection if fits else None
-
-
-def cast_for(layer: Any, x: Tensor) -> Tensor:
-    """`x` in the dtype of the layer's weight, unless that is quantised.
-
-    In float16, T5 keeps its last projection in float32, where the outputs don't overflow.
-    """
-    weight = layer.weight
-    is_float = isinstance(weight, Tensor) and weight.is_floating_point()
-    return x.to(weight.dtype) if is_float and weight.element_size() > 1 else x

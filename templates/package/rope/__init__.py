@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
-from .._support.replay import called_at_each_replay
-from .._support.runtime import needs_grad, opaque, use_kernel
+from .._support.runtime import called_at_each_replay, needs_grad, opaque, use_kernel
 from ..attention import angles_fit, reference
 
 if backend.AVAILABLE:

@@ -28,6 +28,16 @@ def activate(
     return run(x.contiguous(), contiguous(up), activation, gated)
 
 
+def cast_for(layer: Any, x: Tensor) -> Tensor:
+    """`x` in the dtype of the layer's weight, unless that is quantised.
+
+    In float16, T5 keeps its last projection in float32, where the outputs don't overflow.
+    """
+    weight = layer.weight
+    is_float = isinstance(weight, Tensor) and weight.is_floating_point()
+    return x.to(weight.dtype) if is_float and weight.element_size() > 1 else x
+
+
 def _output(x: Tensor, up: Optional[Tensor], activation: str, gated: bool) -> Tensor:
     return x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + gated)))
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._support.launch import Launch, are_aligned, cdiv, processor_count
-from .._support.projection import ABSENT, Projection, flatten
-from .._support.runtime import is_dispatch_observed
+from .._support.projection import ABSENT, Projection, flatten, unflatten
+from .._support.runtime import called_at_each_replay, is_dispatch_observed
 from . import activation_kernel, tuning
 from .matmul_kernels import project_few, project_many, project_row, project_tiles
 from .reference import Steps
@@ -113,12 +113,16 @@ def _many_rows(x: Tensor, layers: Layers, activation: Optional[str], gated: bool
     if gated and x.element_size() == 2:
         k = x.shape[-1]
         rows, n = x.numel() // k, sum(_sizes(layers)) // 2
-        if tuning.fills_the_card(rows, n, k, x.get_device()) and _fit_descriptors(x, layers):
-            return _persistent(x, layers, activation, n)
+        if tuning.fills_the_card(rows, n, k, x.get_device()):
+            return _persistent(x, activation, n, *flatten(layers))
         if len(layers) == 1 and tuning.wants_halves(rows, k):
             weight, bias = layers[0]
             biases = (None, None) if bias is None else bias.chunk(2)
             layers = [*map(Projection, weight.chunk(2), biases)]
+    return _from_cublas(x, layers, activation, gated)
+
+
+def _from_cublas(x: Tensor, layers: Layers, activation: Optional[str], gated: bool) -> Tensor:
     if activation is not None and gated and len(layers) == 2:
         gate, up = layers
         return activation_kernel.forward(gate.linear(x), up.linear(x), activation, False)
@@ -126,14 +130,19 @@ def _many_rows(x: Tensor, layers: Layers, activation: Optional[str], gated: bool
     return y if activation is None else activation_kernel.forward(y, None, activation, gated)
 
 
-def _persistent(x: Tensor, layers: Layers, activation: Optional[str], n: int) -> Tensor:
+@called_at_each_replay  # since a descriptor holds an address
+def _persistent(x: Tensor, activation: Optional[str], n: int, *weights: Any) -> Tensor:
     """One TMA descriptor spans gate and up, wherever they lie. With two, it takes 30% longer."""
+    layers = unflatten(weights)
+    apart = _apart(layers)
+    is_aligned = (x.data_ptr() | layers[0].weight.data_ptr() | 2 * apart) % 16 == 0
+    if not (is_aligned and 0 < abs(apart) < 2**39):  # the limit on a descriptor's stride
+        return _from_cublas(x, layers, activation, True)
     gate, up = [*layers, ABSENT][:2]
     k = x.shape[-1]
     rows = x.numel() // k
     block, block_k = tuning.MANY["BLOCK"], tuning.MANY["BLOCK_K"]
     y = x.new_empty(*x.shape[:-1], n)
-    apart = _apart(layers)
     lower = up.weight if apart < 0 else gate.weight
     weight_tiles = TensorDescriptor(lower, [2, n, k], [abs(apart), k, 1], [2, block, block_k])
     x_tiles = TensorDescriptor(x, [rows, k], [k, 1], [block, block_k])
@@ -152,12 +161,6 @@ def _apart(layers: Layers) -> int:
         return layers[0].weight.numel() // 2
     gate, up = layers
     return (up.weight.data_ptr() - gate.weight.data_ptr()) // 2
-
-
-def _fit_descriptors(x: Tensor, layers: Layers) -> bool:
-    """Whether these are aligned, and the weights near enough for a descriptor's stride."""
-    gap = abs(2 * _apart(layers))
-    return 0 < gap < 2**40 and (x.data_ptr() | layers[0].weight.data_ptr() | gap) % 16 == 0
 
 
 def _plan_for(x: Tensor, layers: Layers, steps: Steps) -> Optional[Plan]:

@@ -12,12 +12,14 @@ from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
 from torch import nn
+from torch._C import _get_function_stack_at, _len_torch_function_stack
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
 from .assumptions import other_setting, settings_of
 from .runtime import fall_back, recording
-from .stock_code import is_copy_current, replaced_function
+from .stock_code import code_of, is_copy_current, traced_code_of
 
 
 class Stock(NamedTuple):
@@ -65,7 +67,7 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
     `is_running` says that the kernel is the module's own `forward`, so its hooks have had their
     turn. A hooked or replaced child is ordinary. Any other difference warns once.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return _passes(thing, stock, is_running)
     passed, key = vouched.passed, id(thing)
     if passed.get(key) is stock:
@@ -78,18 +80,19 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
 
 def _passes(thing: Any, stock: Stock, is_running: bool) -> bool:
     kind, settings, skips, methods, copied, hooks = stock
-    if is_intercepted():
+    if _len_torch_function_stack() and is_intercepted():
         return fall_back("a torch function mode is active")
     if not isinstance(thing, nn.Module):
         return isinstance(kind, str) and _is_the_function(thing, kind)
     cls, state = type(thing), thing.__dict__
     if not (kind is cls or kind is None or kind == stock_class(thing).__name__):
         return False
-    if not is_running and not _is_bare(thing, hooks):
+    if not is_running and not _is_bare(thing, state, hooks):
         return False
-    for owner in (cls, state["stock_class"]) if "stock_class" in state else (cls,):
-        if not has_own_code(owner, methods, state):
-            return False
+    if not has_own_code(cls, methods, state):
+        return False
+    if "stock_class" in state and not has_own_code(state["stock_class"], methods, state):
+        return False
     if copied and not is_copy_current(stock_class(thing), copied):
         return fall_back(f"{cls.__name__}.forward has changed since this package copied it")
     if settings and (difference := other_setting(thing, settings)):
@@ -110,7 +113,7 @@ def stands_in(stock: Optional[Stock] = None) -> Callable[[Callable], Callable]:
     def decorate(forward: Callable) -> Callable:
         @functools.wraps(forward)
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if "forward" in self.__dict__ and not torch.compiler.is_compiling():
+            if "forward" in self.__dict__ and not is_dynamo_compiling():
                 self = _called_module(self)
             if is_stock(self, stock or self.stock, is_running=True):
                 return forward(self, *args, **kwargs)
@@ -130,7 +133,8 @@ def has_own_code(owner: Any, names: tuple[str, ...] = ("forward",), instance: An
 
     `instance` has the attributes of an instance, which may override a method.
     """
-    replaced, methods = replaced_function(owner, names)
+    find: Any = traced_code_of if is_dynamo_compiling() else code_of
+    methods, replaced = find(owner, names)[-2:]
     for name in methods:
         if name in instance:
             replaced = f"{owner.__name__}.{name}"
@@ -144,8 +148,8 @@ def stock_class(module: Any) -> Any:
 
 def is_intercepted() -> bool:
     """Whether a `TorchFunctionMode` may change what torch's functions do."""
-    for index in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(index)
+    for index in range(_len_torch_function_stack()):
+        mode = _get_function_stack_at(index)
         if not isinstance(mode, DeviceContext) and mode is not recording.recorder:
             return True
     return False
@@ -158,21 +162,22 @@ def _is_the_function(function: Any, dotted: str) -> bool:
     return has_own_code(sys.modules[home], (name,))
 
 
-def _is_bare(module: Any, allowed: tuple) -> bool:
+def _is_bare(module: Any, state: dict[str, Any], allowed: tuple) -> bool:
     """Whether a call would run only its class's `forward`, on weights that a kernel can read."""
+    before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
     if (
-        module._backward_hooks
-        or module._backward_pre_hooks
+        state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
         or every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
-        or (module._forward_hooks and not _are_idle(module._forward_hooks, allowed))
-        or (module._forward_pre_hooks and not _are_idle(module._forward_pre_hooks, allowed))
-        or ("forward" in module.__dict__ and not _is_own_forward(module))
+        or (before and not _are_idle(before, allowed))
+        or (after and not _are_idle(after, allowed))
+        or ("forward" in state and not _is_own_forward(module))
     ):
         return False
-    for weight in module._parameters.values():  # a sharded or quantised one has another class
+    for weight in state["_parameters"].values():  # a sharded or quantised one has another class
         if weight is not None and type(weight) is not nn.Parameter:
             return False
     return True

@@ -62,15 +62,12 @@ def merged(found: Iterable[Code]) -> Code:
     return _as_found([*places], None, None)
 
 
-def replaced_function(owner: Any, names: tuple[str, ...]) -> tuple[Optional[str], tuple[str, ...]]:
-    """`code_of`'s `replaced` and `methods`, in a way that `torch.compile` can trace."""
-    if not torch.compiler.is_compiling():
-        code = code_of(owner, names)
-        return code.replaced, code.methods
-    replaced, methods, paths = _as_constants(owner, names)
+def traced_code_of(owner: Any, names: tuple[str, ...]) -> tuple[tuple[str, ...], Optional[str]]:
+    """`code_of`'s `methods` and `replaced`, in a way that `torch.compile` can trace."""
+    methods, replaced, paths = _as_constants(owner, names)
     for module, *path in paths:  # reading each function makes the compiled code guard on it
         callable(functools.reduce(getattr, path, sys.modules[module]))
-    return replaced, methods
+    return methods, replaced
 
 
 @torch.compiler.assume_constant_result
@@ -83,7 +80,7 @@ def _as_constants(owner: Any, names: tuple[str, ...]) -> tuple:
             paths.append((place.__name__, name))
         elif getattr(sys.modules.get(path[0]), path[1], None) is place:  # not a local class
             paths.append((*path, name))
-    return code.replaced, code.methods, tuple(paths)
+    return code.methods, code.replaced, tuple(paths)
 
 
 def _follow(root: Any, entries: tuple[str, ...]) -> Code:
