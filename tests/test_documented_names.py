@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/model-types.md"}  # a script's
 DOCS = "\n".join(page.read_text() for page in sorted(PAGES))
 MAIN = typer.main.get_command(app)
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
 SPANS = re.findall(r"`([^`]+)`", BLOCK.sub("", DOCS))
 SHELL = "".join(code for kind, code in BLOCK.findall(DOCS) if kind == "sh").replace("\\\n", "")
 
