@@ -115,7 +115,7 @@ def fallback_warnings(capability=(9, 0), **environment):
         x = torch.empty(2, 8, device="cuda:0")
     with (
         patch("torch.cuda.get_device_capability", lambda device: capability),
-        patch.object(runtime, "_PLAIN", (type(x),)),
+        patch.object(runtime, "PLAIN", (type(x),)),
         patch.dict(os.environ, environment),
         warnings.catch_warnings(record=True) as caught,
     ):
