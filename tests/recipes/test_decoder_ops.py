@@ -170,8 +170,9 @@ def half(*shape, seed=0):
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("kind", ["gated", "plain", "qkv"])
-def test_a_short_matmul_in_16_bits_skips_cublas(kind, grad):
-    rows, outer, inner = 1030, 128, 192  # the last tiles are part full
+@pytest.mark.parametrize("rows", [17, 1030])
+def test_a_short_matmul_in_16_bits_skips_cublas(rows, kind, grad):
+    outer, inner = 128, 192  # the last tiles are part full
     x = half(rows, outer)
     if not tuning.tile_settings(rows, inner, outer, False, x.get_device()):
         assert DEVICE == "cuda", "the interpreter has to take the kernel"
@@ -186,11 +187,13 @@ def test_a_short_matmul_in_16_bits_skips_cublas(kind, grad):
     assert_branch_matches(settings, inputs, grad)
 
 
-def test_a_short_gated_matmul_takes_a_weight_that_is_not_aligned():
+@pytest.mark.parametrize("rows, grad", [(40, False), (1024, True)])
+def test_a_short_gated_matmul_takes_a_weight_that_is_not_aligned(rows, grad):
     settings = reference.Settings(activation="silu", gated=True)
-    x, down, gate = half(1024, 128), half(128, 128, seed=1), half(128, 128, seed=2)
+    x, down, gate = half(rows, 128), half(128, 128, seed=1), half(128, 128, seed=2)
     up = torch.cat([gate[0, :3], half(128, 128, seed=3).flatten()])[3:].view(128, 128)
-    assert_branch_matches(settings, Inputs(x, (Projection(gate), Projection(up)), Projection(down)))
+    inputs = Inputs(x, (Projection(gate), Projection(up)), Projection(down))
+    assert_branch_matches(settings, inputs, grad)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -11,6 +11,7 @@ from .._support.backend import INTERPRETED
 from .._support.launch import cdiv, is_hopper, processor_count
 
 FEW_ROWS = 16  # that `project_few` takes
+MANY_ROWS = 1024
 MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
 # In a wider model, fusing the activation saves little, and cuBLAS is faster at the power limit.
 WIDEST = 3072
@@ -53,7 +54,9 @@ def few_settings(n: int, k: int, gated: bool, device: int) -> Optional[dict[str,
 
 def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Optional[dict[str, int]]:
     """Settings for a matmul that is shorter than a call of cuBLAS takes the host. Else None."""
-    if not (INTERPRETED or is_hopper(device)) or n % 16 or k % 64 or min(n, k) < 128 or rows < 1024:
+    if not (INTERPRETED or is_hopper(device)) or n % 16 or k % 64 or min(n, k) < 128:
+        return None
+    if rows < MANY_ROWS and k > 4096:  # cuBLAS splits such long sums between SMs
         return None
     columns, processors = n * (1 + gated), processor_count(device)
     waves = cdiv(cdiv(rows, 128) * cdiv(columns, 256), processors)
@@ -61,6 +64,10 @@ def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Option
     # A gated matmul also saves the activation's launch, so it may be twice as long.
     if rows * n * k > (SHORT_MATMUL if is_full else SHORT_MATMUL // 4 // (1 + gated)):
         return None
+    small_waves = cdiv(cdiv(rows, 64) * cdiv(columns, 64), processors)
+    if rows < MANY_ROWS and small_waves <= 3:  # an SM holds three small tiles, or one deep one
+        depth = 128 if small_waves == 1 and k % 128 == 0 else 64
+        return {"BLOCK_M": 64, "BLOCK_N": 64 // (1 + gated), "BLOCK_K": depth, "num_stages": 4}
     block = (256 if is_full else 128) // (1 + gated)
     return {"BLOCK_M": 128, "BLOCK_N": block, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
 
@@ -83,4 +90,4 @@ def wants_halves(rows: int, k: int) -> bool:
 
 def wants_one_matmul(rows: int, elements: int, layers: int) -> bool:
     """Whether to concatenate several layers' weights first. For small ones, launches cost more."""
-    return rows >= 1024 and elements <= (layers - 1) * 2**23
+    return rows >= MANY_ROWS and elements <= (layers - 1) * 2**23

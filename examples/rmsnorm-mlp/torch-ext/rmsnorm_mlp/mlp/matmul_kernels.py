@@ -256,10 +256,11 @@ def project_tiles(
     else:
         weights = weight_ptr + tl.minimum(n, outputs - 1) * K
     k = tl.arange(0, BLOCK_K)
-    xs, weights = x_ptr + tl.minimum(m, rows - 1) * K + k[None, :], weights + k[:, None]
+    xs, weights = x_ptr + m * K + k[None, :], weights + k[:, None]
     y = tl.zeros((BLOCK_M, weights.shape[1]), tl.float32)
     for _ in range(K // BLOCK_K):
-        y = tl.dot(tl.load(xs), tl.load(weights), y)
+        # Reading the last row again, in place of a mask, can take three times as long.
+        y = tl.dot(tl.load(xs, mask=m < rows, other=0.0), tl.load(weights), y)
         xs, weights = xs + BLOCK_K, weights + BLOCK_K
 
     up = y

@@ -1,8 +1,7 @@
 """Choosing and launching the matmul kernels. Tensors are contiguous.
 
-One row is a matrix-vector product, limited by reading the weights. A few rows, or many, use
-the tensor cores, with the activation applied before the store. Other sizes go to cuBLAS:
-`tuning.py` decides which.
+One row is a matrix-vector product, limited by reading the weights. More rows use the tensor
+cores, with the activation applied before the store, or go to cuBLAS: `tuning.py` decides which.
 """
 
 import functools
@@ -42,8 +41,9 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
         y = x.new_empty(*leading, outputs)
         launch(programs, (x, scale, residual, y, *_three(layers)), eps)
         return y
-    # For many rows, `project_tiles` only gains where cuBLAS would take several calls.
-    wants_tiles = residual is not None or ((prefer_triton or len(layers) > 1) and not gated)
+    # `project_tiles` gains where cuBLAS would take several calls, until `project_many` is faster.
+    takes_calls = residual is not None or activation is not None or len(layers) > 1
+    wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
     plan = _plan_for(x, layers, steps) if rows <= tuning.FEW_ROWS or wants_tiles else None
     if plan is None:
         if residual is not None:
@@ -60,8 +60,7 @@ def forward_keeping(
 ) -> tuple[Tensor, Tensor]:
     """For training: the result, and the layers' outputs side by side before the activation."""
     plan = _plan_for(x, layers, Steps(activation, gated))
-    is_tiled = plan is not None and plan.launch.kernel is project_tiles
-    if plan is None or not (is_tiled and are_aligned([layer.weight for layer in layers])):
+    if plan is None or plan.launch.kernel is not project_tiles:
         wide = _side_by_side(x, layers)
         return activation_kernel.forward(wide, None, activation, gated), wide
     *leading, k = x.shape
@@ -168,7 +167,9 @@ def _plan_for(x: Tensor, layers: Layers, steps: Steps) -> Optional[Plan]:
     if x.element_size() != 2 or not x.numel():
         return None
     k, variant = x.shape[-1], (steps.activation, steps.gated, steps.gain)
-    return _rows_plan(x.numel() // k, _sizes(layers), k, *variant, x.get_device())
+    plan = _rows_plan(x.numel() // k, _sizes(layers), k, *variant, x.get_device())
+    needs_alignment = plan is not None and steps.gated and plan.launch.kernel is project_tiles
+    return None if needs_alignment and not are_aligned([p.weight for p in layers]) else plan
 
 
 _launch = functools.cache(Launch)
