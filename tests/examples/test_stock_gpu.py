@@ -21,7 +21,7 @@ import kernelgen
         (
             "fusion_project",
             "RMSNormMLP",
-            {"rms_norm_forward", "activation_forward", "project_row"},
+            {"rms_norm_forward", "project_row"},
             {"rms_norm_backward", "activation_forward", "activation_backward"},
         ),
     ],

@@ -56,6 +56,8 @@ def both(loaded):
 @pytest.fixture
 def launched(loaded, monkeypatch):
     """Counts the package's launches, by kernel."""
+    if torch.cuda.is_available():
+        pytest.skip("these models are on the CPU, where a launch needs Triton's interpreter")
     package = type(loaded[0].model.layers[0]).__module__.rpartition(".")[0]
     launch = sys.modules[f"{package}._support.launch"]
     counts, run = Counter(), launch.Launch.__call__

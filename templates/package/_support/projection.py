@@ -20,11 +20,9 @@ class Projection(NamedTuple):
     weight: Tensor  # (outputs, inputs)
     bias: Optional[Tensor] = None  # (outputs,)
 
-    @property
     def outputs(self) -> int:
         return self.weight.shape[-2]
 
-    @property
     def inputs(self) -> int:
         return self.weight.shape[-1]
 

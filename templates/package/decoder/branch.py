@@ -47,15 +47,17 @@ def _fit(settings: Settings, inputs: Inputs) -> bool:
         if weight is not None and not (weight.dtype == x.dtype and weight.is_contiguous()):
             return False
     *leading, width = x.shape
-    if any(layer.inputs != width for layer in first):
+    if any(layer.inputs() != width for layer in first):
         return False
     if len({layer.bias is None for layer in first}) > 1:
         return False
-    outputs = sum(layer.outputs for layer in first)
+    outputs = sum(layer.outputs() for layer in first)
     if down is not None:
-        if first[0].outputs != first[-1].outputs or outputs != down.inputs * (1 + settings.gated):
+        if first[0].outputs() != first[-1].outputs() or outputs != down.inputs() * (
+            1 + settings.gated
+        ):
             return False
-        outputs = down.outputs
+        outputs = down.outputs()
     return (
         x.numel() > 0
         and (scale is None or settings.norm.fits(scale, width))
@@ -188,7 +190,7 @@ def _layer_gradients(
     dy: Tensor, x: Any, layers: Sequence[Projection], needs: Sequence[Projection]
 ) -> tuple[Projection, ...]:
     """From `dy`, (rows, all the layers' outputs). One matmul serves them all."""
-    sizes = [layer.outputs for layer in layers]
+    sizes = [layer.outputs() for layer in layers]
     weights, biases = zip(*[ABSENT] * len(layers))
     if any(need.weight for need in needs):
         whole = dy.T.mm(x if x.ndim == 2 else x.view(-1, x.shape[-1]))
@@ -203,9 +205,9 @@ def _input_gradient(dy: Tensor, layers: Sequence[Projection]) -> Tensor:
     first, *others = weights = [layer.weight for layer in layers]
     if not others:
         return dy.mm(first)
-    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * layers[0].inputs, len(layers)):
+    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * layers[0].inputs(), len(layers)):
         return dy.mm(torch.cat(weights))
-    part, *parts = dy.split_with_sizes([layer.outputs for layer in layers], 1)
+    part, *parts = dy.split_with_sizes([layer.outputs() for layer in layers], 1)
     dx = part.mm(first)
     for part, weight in zip(parts, others):
         if dx.dtype == torch.float32:  # one running sum over every layer rounds worse than stock

@@ -27,14 +27,8 @@ class RmsNorm(NamedTuple):
     offset: float = 0.0
     cast_first: bool = False
     gives: str = ""  # "weight": its weight's dtype. "autocast": float32 under autocast
-
-    @property
-    def bias(self) -> None:
-        return None
-
-    @property
-    def centered(self) -> bool:
-        return False
+    bias: None = None  # these two are fixed, and let it go wherever a `LayerNorm` does
+    centered: bool = False
 
     def fits(self, weight: Tensor, width: int) -> bool:
         return weight.shape == (width,) and width <= MAX_WIDTH

@@ -175,7 +175,7 @@ def multiply(
 ) -> Tensor:
     """From sorted rows, (rows, inputs), through their experts' weights to (rows, outputs)."""
     weight, bias = layer
-    n, pairing = layer.outputs, gate.pairing if gate else None
+    n, pairing = layer.outputs(), gate.pairing if gate else None
     y = x.new_empty((len(order.slots), n // 2 if pairing else n))
     aligned = weight.data_ptr() % 16 == x.data_ptr() % 16 == 0
     launch, resident = _rows_launch(

@@ -29,16 +29,16 @@ def by_tokens(
     All are in float32, and the gradients are `kernel.GAIN / scale` times their true values.
     `hidden` has the dtype for the matmuls.
     """
-    tokens, vocabulary = len(hidden), head.outputs
+    tokens, vocabulary = len(hidden), head.outputs()
     head = _aligned(head, hidden.dtype)
     new = torch.empty if tokens else torch.zeros
     dhidden, dweight, dbias = (
         new(shape, dtype=torch.float32, device=hidden.device) if want else None
-        for shape, want in zip((hidden.shape, head.weight.shape, head.outputs), wanted)
+        for shape, want in zip((hidden.shape, head.weight.shape, head.outputs()), wanted)
     )
     found = [hidden.new_empty(tokens, dtype=torch.float32) for _ in range(3)]
     size = _chunk_size(tokens, tuning.TOKENS if dweight is None else tuning.TOKENS_WHEN_SUMMING)
-    buffer = hidden.new_empty(size * head.outputs)
+    buffer = hidden.new_empty(size * head.outputs())
 
     for start in range(0, tokens, size):
         x, *per_token = (t[start : start + size] for t in (hidden, targets, *found))
@@ -91,15 +91,15 @@ def _chunk_size(length: int, most: int) -> int:
 def _aligned(head: Projection, dtype: torch.dtype) -> Projection:
     """Cast, and padded if rows of logits would be unaligned: that makes matmuls far slower."""
     weight, bias = head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
-    if head.outputs % 8 == 0:
+    if head.outputs() % 8 == 0:
         return Projection(weight, bias)
-    more = -head.outputs % 64
+    more = -head.outputs() % 64
     padded_bias = None if bias is None else F.pad(bias, (0, more))
     return Projection(F.pad(weight, (0, 0, 0, more)), padded_bias)
 
 
 def _linear_into(buffer: Tensor, x: Tensor, head: Projection) -> Tensor:
-    out = buffer[: len(x) * head.outputs].view(len(x), head.outputs)
+    out = buffer[: len(x) * head.outputs()].view(len(x), head.outputs())
     if head.bias is None:
         return torch.mm(x, head.weight.T, out=out)
     return torch.addmm(head.bias, x, head.weight.T, out=out)

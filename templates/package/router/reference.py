@@ -20,7 +20,6 @@ class Routing(NamedTuple):
     kept_groups: Optional[int] = None
     group_top: int = 2
 
-    @property
     def drops_groups(self) -> bool:
         return 0 < (self.kept_groups or 0) < (self.groups or 0)
 
@@ -33,7 +32,7 @@ def choose(
     merit = logits if routing.by_logits else scores(logits, routing)
     if bias is not None:
         merit = merit + bias
-    if routing.drops_groups:
+    if routing.drops_groups():
         grouped = merit.unflatten(-1, (routing.groups or 1, -1))
         worth = grouped.topk(routing.group_top).values.sum(-1)
         best = worth.topk(routing.kept_groups or 1).indices

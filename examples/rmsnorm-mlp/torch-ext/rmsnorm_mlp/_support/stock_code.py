@@ -66,7 +66,8 @@ def traced_code_of(owner: Any, names: tuple[str, ...]) -> tuple[tuple[str, ...],
     """`code_of`'s `methods` and `replaced`, in a way that `torch.compile` can trace."""
     methods, replaced, paths = _as_constants(owner, names)
     for module, *path in paths:  # reading each function makes the compiled code guard on it
-        callable(functools.reduce(getattr, path, sys.modules[module]))
+        if functools.reduce(getattr, path, sys.modules[module]) is None:
+            replaced = path[-1]
     return methods, replaced
 
 

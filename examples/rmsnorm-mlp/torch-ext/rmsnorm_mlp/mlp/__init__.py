@@ -42,7 +42,7 @@ def for_inference(x: Tensor, layer: Any, scale: Optional[Tensor] = None) -> Opti
     fits = (
         not needs_grad(x, weight, bias, scale)
         and x.dtype == weight.dtype
-        and x.shape[-1] == projection.inputs
+        and x.shape[-1] == projection.inputs()
         and weight.is_contiguous()
         and (bias is None or bias.is_contiguous())
         and use_kernel(x, bias, scale)

@@ -26,7 +26,7 @@ def fused_projection(x: Tensor, layers: Sequence[Projection], steps: Steps) -> T
 
 
 def _output(x: Tensor, weights: list[Any], activation: Any, gated: bool, *rest: Any) -> Tensor:
-    outputs = sum(layer.outputs for layer in unflatten(weights))
+    outputs = sum(layer.outputs() for layer in unflatten(weights))
     return x.new_empty((*x.shape[:-1], outputs // (1 + gated)))
 
 

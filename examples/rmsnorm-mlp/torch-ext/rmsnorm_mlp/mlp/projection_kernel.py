@@ -70,7 +70,7 @@ def forward_keeping(
 
 
 def _sizes(layers: Layers) -> tuple[int, ...]:
-    return tuple([layer.outputs for layer in layers])
+    return tuple([layer.outputs() for layer in layers])
 
 
 def _three(layers: Layers) -> list[Optional[Tensor]]:
