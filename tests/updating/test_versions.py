@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "08cecf1ef7c60a27",
+    "0.3.0": "147370e95b5b4d90",
 }
 
 

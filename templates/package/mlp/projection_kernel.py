@@ -42,8 +42,10 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
         launch(programs, (x, scale, residual, y, *_three(layers)), eps)
         return y
     # `project_tiles` gains where cuBLAS would take several calls, until `project_many` is faster.
-    takes_calls = residual is not None or activation is not None or len(layers) > 1
-    wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
+    wants_tiles = prefer_triton or residual is not None or activation is not None or len(layers) > 1
+    if gated:
+        fills = tuning.fills_the_card(rows, sum(_sizes(layers)) // 2, k, x.get_device())
+        wants_tiles = rows < tuning.MANY_ROWS and not fills
     plan = _plan_for(x, layers, steps) if rows <= tuning.FEW_ROWS or wants_tiles else None
     if plan is None:
         if residual is not None:
