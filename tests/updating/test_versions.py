@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "147370e95b5b4d90",
+    "0.3.0": "db3ca2a3a10703dc",
 }
 
 

@@ -53,9 +53,8 @@ def _fit(settings: Settings, inputs: Inputs) -> bool:
         return False
     outputs = sum(layer.outputs() for layer in first)
     if down is not None:
-        if first[0].outputs() != first[-1].outputs() or outputs != down.inputs() * (
-            1 + settings.gated
-        ):
+        are_alike = first[0].outputs() == first[-1].outputs()
+        if not are_alike or outputs != down.inputs() * (1 + settings.gated):
             return False
         outputs = down.outputs()
     return (

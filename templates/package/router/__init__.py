@@ -44,7 +44,7 @@ def route(
 
 def _fits(logits: Tensor, bias: Optional[Tensor], routing: Routing) -> bool:
     experts = logits.shape[-1]
-    groups = (routing.drops_groups() and routing.groups) or 1
+    groups = routing.group_count()
     fits = (
         0 < routing.top_k <= experts <= _MOST_EXPERTS
         and (groups == 1 or (experts % groups == 0 and experts // groups >= routing.group_top))

@@ -195,7 +195,7 @@ def _run(kernel: Any, logits: Tensor, routing: Routing, tensors: tuple) -> None:
 
 @functools.cache
 def _launch(kernel: Any, experts: int, routing: Routing) -> Launch:
-    groups = (routing.drops_groups() and routing.groups) or 1
+    groups = routing.group_count()
     group_lanes = triton.next_power_of_2(experts // groups)
     constants = {
         "EXPERTS": experts,

@@ -20,8 +20,10 @@ class Routing(NamedTuple):
     kept_groups: Optional[int] = None
     group_top: int = 2
 
-    def drops_groups(self) -> bool:
-        return 0 < (self.kept_groups or 0) < (self.groups or 0)
+    def group_count(self) -> int:
+        """One, unless some groups are dropped."""
+        groups = self.groups or 1
+        return groups if 0 < (self.kept_groups or 0) < groups else 1
 
 
 def choose(
@@ -32,8 +34,8 @@ def choose(
     merit = logits if routing.by_logits else scores(logits, routing)
     if bias is not None:
         merit = merit + bias
-    if routing.drops_groups():
-        grouped = merit.unflatten(-1, (routing.groups or 1, -1))
+    if routing.group_count() > 1:
+        grouped = merit.unflatten(-1, (routing.group_count(), -1))
         worth = grouped.topk(routing.group_top).values.sum(-1)
         best = worth.topk(routing.kept_groups or 1).indices
         dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(-1, best, False)

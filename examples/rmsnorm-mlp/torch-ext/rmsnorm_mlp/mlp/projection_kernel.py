@@ -41,16 +41,18 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
         y = x.new_empty(*leading, outputs)
         launch(programs, (x, scale, residual, y, *_three(layers)), eps)
         return y
-    # `project_tiles` gains where cuBLAS would take several calls, until `project_many` is faster.
-    wants_tiles = prefer_triton or residual is not None or activation is not None or len(layers) > 1
-    if gated:
-        fills = tuning.fills_the_card(rows, sum(_sizes(layers)) // 2, k, x.get_device())
-        wants_tiles = rows < tuning.MANY_ROWS and not fills
+    if gated and x.element_size() == 2:
+        n = sum(_sizes(layers)) // 2
+        if tuning.fills_the_card(rows, n, k, x.get_device()):
+            return _persistent(x, activation, n, *flatten(layers))
+    # `project_tiles` gains where cuBLAS would take several calls.
+    takes_calls = residual is not None or activation is not None or len(layers) > 1
+    wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
     plan = _plan_for(x, layers, steps) if rows <= tuning.FEW_ROWS or wants_tiles else None
     if plan is None:
         if residual is not None:
             return _added(x, layers[0], residual, gain)
-        return _many_rows(x, layers, activation, gated)
+        return _from_cublas(x, layers, activation, gated)
     y = x.new_empty(*leading, plan.outputs)
     results = (y,) if plan.launch.kernel is project_few else (y, None)
     plan.launch(plan.programs, (x, residual, *results, *_three(layers)), rows)
@@ -110,20 +112,13 @@ def _side_by_side(x: Tensor, layers: Layers) -> Tensor:
     return y
 
 
-def _many_rows(x: Tensor, layers: Layers, activation: Optional[str], gated: bool) -> Tensor:
-    if gated and x.element_size() == 2:
-        k = x.shape[-1]
-        rows, n = x.numel() // k, sum(_sizes(layers)) // 2
-        if tuning.fills_the_card(rows, n, k, x.get_device()):
-            return _persistent(x, activation, n, *flatten(layers))
-        if len(layers) == 1 and tuning.wants_halves(rows, k):
-            weight, bias = layers[0]
-            biases = (None, None) if bias is None else bias.chunk(2)
-            layers = [*map(Projection, weight.chunk(2), biases)]
-    return _from_cublas(x, layers, activation, gated)
-
-
 def _from_cublas(x: Tensor, layers: Layers, activation: Optional[str], gated: bool) -> Tensor:
+    k = x.shape[-1]
+    is_merged = gated and len(layers) == 1
+    if is_merged and x.element_size() == 2 and tuning.wants_halves(x.numel() // k, k):
+        weight, bias = layers[0]
+        biases = (None, None) if bias is None else bias.chunk(2)
+        layers = [*map(Projection, weight.chunk(2), biases)]
     if activation is not None and gated and len(layers) == 2:
         gate, up = layers
         return activation_kernel.forward(gate.linear(x), up.linear(x), activation, False)
@@ -136,7 +131,7 @@ def _persistent(x: Tensor, activation: Optional[str], n: int, *weights: Any) -> 
     """One TMA descriptor spans gate and up, wherever they lie. With two, it takes 30% longer."""
     layers = unflatten(weights)
     apart = _apart(layers)
-    is_aligned = (x.data_ptr() | layers[0].weight.data_ptr() | 2 * apart) % 16 == 0
+    is_aligned = are_aligned([x, *(layer.weight for layer in layers)])
     if not (is_aligned and 0 < abs(apart) < 2**39):  # the limit on a descriptor's stride
         return _from_cublas(x, layers, activation, True)
     gate, up = [*layers, ABSENT][:2]

@@ -11,7 +11,7 @@ from .._support.backend import INTERPRETED
 from .._support.launch import cdiv, is_hopper, processor_count
 
 FEW_ROWS = 16  # that `project_few` takes
-MANY_ROWS = 1024
+MANY_ROWS = 1024  # with fewer, a matmul may take small tiles
 MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
 # In a wider model, fusing the activation saves little, and cuBLAS is faster at the power limit.
 WIDEST = 3072
@@ -56,7 +56,7 @@ def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Option
     """Settings for a matmul that is shorter than a call of cuBLAS takes the host. Else None."""
     if not (INTERPRETED or is_hopper(device)) or n % 16 or k % 64 or min(n, k) < 128:
         return None
-    if rows < MANY_ROWS and k > 4096:  # cuBLAS splits such long sums between SMs
+    if rows < MANY_ROWS and k > 4096:  # cuBLAS is faster for such long sums
         return None
     columns, processors = n * (1 + gated), processor_count(device)
     waves = cdiv(cdiv(rows, 128) * cdiv(columns, 256), processors)

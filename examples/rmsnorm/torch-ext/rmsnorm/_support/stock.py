@@ -133,8 +133,11 @@ def has_own_code(owner: Any, names: tuple[str, ...] = ("forward",), instance: An
 
     `instance` has the attributes of an instance, which may override a method.
     """
-    find: Any = traced_code_of if is_dynamo_compiling() else code_of
-    methods, replaced = find(owner, names)[-2:]
+    if is_dynamo_compiling():
+        methods, replaced = traced_code_of(owner, names)
+    else:
+        code = code_of(owner, names)
+        methods, replaced = code.methods, code.replaced
     for name in methods:
         if name in instance:
             replaced = f"{owner.__name__}.{name}"
