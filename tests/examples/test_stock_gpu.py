@@ -4,8 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import kernelgen
+
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+PROMPT_GATE = "project_tiles" if IS_HOPPER else "activation_forward"
 
 
 @pytest.mark.gpu
@@ -21,7 +25,7 @@ import kernelgen
         (
             "fusion_project",
             "RMSNormMLP",
-            {"rms_norm_forward", "project_row"},
+            {"rms_norm_forward", PROMPT_GATE, "project_row"},
             {"rms_norm_backward", "activation_forward", "activation_backward"},
         ),
     ],
