@@ -12,7 +12,7 @@ import tomlkit
 from ..core.card import Use, quoted
 from ..core.errors import UsageError
 from ..core.files import Files, decoded, encoded
-from ..core.paths import RECIPES
+from ..core.paths import PACKAGE_TEMPLATE, RECIPES
 from ..model.hub_defaults import default_repos
 from ..plan.facts import Facts
 from ..plan.names import module_name
@@ -99,11 +99,11 @@ def _render(spec: KernelSpec, kind: str, module: str) -> str:
 
 def _places(package: str, shipped: dict[str, str]) -> Iterator[str]:
     """Each op's folder, with the first line of its docstring."""
-    for path, text in shipped.items():
-        op, _, file = path.partition("/")
-        if file == "__init__.py" and op != SUPPORT:
-            summary = (ast.get_docstring(ast.parse(text)) or "").partition("\n")[0]
-            yield f"`{package}/{op}/`: {summary}"
+    for op in sorted({path.partition("/")[0] for path in shipped} - {SUPPORT}):
+        front = f"{op}/__init__.py"  # which isn't shipped if only the op's other files are used
+        source = shipped[front] if front in shipped else (PACKAGE_TEMPLATE / front).read_bytes()
+        summary = (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
+        yield f"`{package}/{op}/`: {summary}"
 
 
 def _with_sources(build: tomlkit.TOMLDocument, names: list[str]) -> str:

@@ -31,6 +31,8 @@ def test_what_a_package_leaves_out(recipe, model, needed, useless, tmp_path):
     sources = open_project(kernelgen.new(recipe, model=model, out=tmp_path).root).sources
     assert (sources / needed / "tuning.py").is_file()
     assert [name for name in useless if (sources / name).exists()] == []
+    places = (tmp_path / "README.md").read_text()
+    assert [op.name for op in sources.glob("[a-z]*/") if f"/{op.name}/`" not in places] == []
 
 
 def test_no_named_tuple_has_a_property():
