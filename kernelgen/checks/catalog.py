@@ -26,6 +26,7 @@ GROUPS = {
         "kernel-ran",
         "logits",
         "decode",
+        "generate",
         "train",
         "loss",
         "sharded",

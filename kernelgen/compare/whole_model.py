@@ -26,7 +26,7 @@ from .tolerance import (
 
 OUTPUT = "model's output"
 GRADIENT = "gradient of "
-DECODE_STEPS = 4  # the last is the first that a fused layer replays
+DECODE_STEPS = 4  # too few for a CUDA graph, which has a check of its own
 
 Precision = AbstractContextManager[None]
 # An action runs a model on inputs, with its forward pass inside the context, and names the results.

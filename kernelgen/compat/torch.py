@@ -5,7 +5,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+without_interception = _disable_current_modes
 
 
 def intercepting(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
@@ -21,6 +23,20 @@ def intercepting(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> 
 def moves_data(op: Any) -> bool:
     """Whether this operator is a launch on a GPU."""
     return not (op.is_view or op.__name__.startswith(("empty", "new_empty", "_unsafe_view")))
+
+
+def waits_for_values(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the host would have to read a tensor, for the operator's result or its shape."""
+    if op.overloadpacket is torch.ops.aten.index:
+        return any(getattr(index, "dtype", None) is torch.bool for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the operator changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
 
 
 def count_operations(action: Callable[[], object]) -> int:

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from transformers import PreTrainedModel, conversion_mapping
 from transformers import core_model_loading as loading
+from transformers.generation.utils import DeferredStopCheck
 from transformers.monkey_patching import get_patch_mapping
 from transformers.utils import import_utils, output_capturing
 
@@ -130,3 +132,19 @@ def _subclasses(cls: type) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
+
+
+@contextmanager
+def deferring_stop_checks() -> Iterator[None]:
+    """On a CPU, `generate` reads its stop flag a step late wherever it would on a GPU."""
+    is_supported = DeferredStopCheck.is_supported
+    event = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+
+    def as_on_a_gpu(_: torch.device, *args: Any, **kwargs: Any) -> bool:
+        return is_supported(torch.device("cuda"), *args, **kwargs)
+
+    with (
+        patch.object(DeferredStopCheck, "is_supported", staticmethod(as_on_a_gpu)),
+        patch.object(torch, "Event", lambda **_: event),
+    ):
+        yield

@@ -40,10 +40,6 @@ def run(subject: Subject) -> str:
             kernel.train()
         step = partial(_step, subject.options.seed)
         inputs = models.inputs(2, 5)
-        # Most steps of a whole layer are replays, so one of those is judged.
-        for _ in range(max(getattr(m.forward, "steps_before_replay", 0) for m in kernel.modules())):
-            with torch.enable_grad():
-                kernel(**inputs, **without_cache(kernel))
         share = compare(kernel, stock, inputs, step, renamed)
     return subject.proved(
         summary(f"The output and {len(gradients(kernel))} gradients match", share)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ def match_attention(facts: Facts, cls: Any) -> Attention:
         return ast.Call(name, [*first, node.func, *node.args], node.keywords)
 
     code.rewrite(forward, change)
+    _write_into_the_cache(forward.body)
     return Attention(forward, found.head.norms if found.head else (), found.assumed(facts, cls))
 
 
@@ -57,6 +59,26 @@ def _head_counts(found: attention.Attention) -> str:
     if len(found.projections) == 1:
         return f"[{queries}, *2 * [(widths[0] // {size} - {queries}) // 2]]"
     return f"[width // {size} for width in widths]"
+
+
+def _write_into_the_cache(lines: list[ast.stmt]) -> None:
+    """Where `split_heads` hands k and v straight to the cache, it can write them there itself."""
+    for first, second in pairwise(lines):
+        match first, second:
+            case (
+                ast.Assign(
+                    targets=[ast.Tuple(elts=[_, ast.Name(id=k), ast.Name(id=v), *_])],
+                    value=ast.Call(func=ast.Name(id="split_heads")) as call,
+                ),
+                ast.If(test=test, body=[ast.Assign(value=ast.Call() as update) as line], orelse=[]),
+            ):
+                cache, layer = ast.unparse(update.func).removesuffix(".update"), "self.layer_idx"
+                usual = f"{k}, {v} = {cache}.update({k}, {v}, {layer}"
+                if ast.unparse(test) == f"{cache} is not None" and ast.unparse(line).startswith(
+                    (f"{usual})", f"{usual},")
+                ):
+                    slot = code.expression(f"slot_in({cache}, {layer})")
+                    call.keywords.append(ast.keyword("into", slot))
 
 
 def _attention_functions(forward: ast.FunctionDef) -> set[str]:

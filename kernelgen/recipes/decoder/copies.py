@@ -9,7 +9,7 @@ from . import fusing
 
 PROVIDED = (
     *("Around", "finish", "normalize", "project_together", "run"),
-    *("attend", "attend_with_sinks", "rope", "split_heads"),
+    *("attend", "attend_with_sinks", "rope", "slot_in", "split_heads"),
 )
 _RESERVED = {*PROVIDED, "around", "module", "widths"}
 _OF_THE_INPUT = ("shape", "size", "device")  # which a norm doesn't change

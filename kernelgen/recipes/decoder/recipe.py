@@ -1,6 +1,7 @@
 """A whole layer: the stock forward, with its norms and residual sums joined to its matmuls."""
 
 import ast
+import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from ...core.errors import UsageError
 from ...plan import limits
 from ...plan.compiling import compile_flag
 from ...plan.facts import Facts, is_torch_class
+from ...plan.graphing import generates, why_eager
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
@@ -55,6 +57,9 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
             "methods": methods,
             "norm_class": next((p.how.split("(")[0] for p in layer.parts if p.kind == "norm"), ""),
             "compiles": compile_flag([] if _is_usual(facts, cls, layer) else facts.calls_of(cls)),
+            "generates": generates(facts.twin),
+            "is_proven": functools.cache(lambda: why_eager(facts.twin) is None),  # when written
+            "home": facts.source.model_class.__module__,
             "described": _grouped(layer.parts),
             "imports": sorted({line for method in methods for line in method.imports}),
             "from_transformers": sorted({*from_transformers, methods[0].stock_import}),

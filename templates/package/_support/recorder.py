@@ -1,13 +1,12 @@
 """Watching a function's torch calls and launches, and writing them on a tape."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 from operator import getitem
 from typing import Any, Callable, Optional
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
 from .runtime import autocast_dtype, recording
@@ -20,16 +19,15 @@ _ALLOCATORS = {"new_empty", "new_empty_strided", "empty_like"}
 
 
 class Recorder(TorchFunctionMode):
-    """Calls a tensor "seen" if its shape is in the tape's key: `tensors`, and results from them."""
+    """Calls a tensor "seen" if it is one of `tensors`, or a result from them."""
 
-    def __init__(self, tensors: Sequence[Any], unseen: Sequence[Any]) -> None:
+    def __init__(self, tensors: Sequence[Any]) -> None:
         super().__init__()
-        self.tape, self.is_complete = Tape(tensors, len(unseen)), True
+        self.tape, self.is_complete = Tape(tensors), True
         self.places: dict[int, int] = {}  # by id
-        for place, value in enumerate((*tensors, *unseen)):
+        for place, value in enumerate(tensors):
             if value is not None and self.places.setdefault(id(value), place) != place:
                 self.tape.aliased_inputs.append((self.places[id(value)], place))
-        self.unseen = {id(value) for value in unseen if value is not None}
         self.first, self.device, self.stream = tensors[0], tensors[0].device, 0
         self.modes = self._modes()
         self.questions = _QUESTIONS | ({"requires_grad"} if torch.is_grad_enabled() else set())
@@ -59,7 +57,7 @@ class Recorder(TorchFunctionMode):
         elif takes_seen and name in _ALLOCATORS and result.device == self.device:
             self._keep(result, self.tape.allocate(result))
         elif not (takes_seen and name == "contiguous" and result is args[0]):
-            results = self._call(func, args, kwargs or {}, result, may_pass_unseen=False)
+            results = self._call(func, args, kwargs or {}, result)
             # With indices or flags, a later shape could depend on the values.
             self.is_complete &= "unique" not in name and all(map(Tensor.is_floating_point, results))
         return result
@@ -84,22 +82,6 @@ class Recorder(TorchFunctionMode):
         ]
         tape.step(direct.run, [*places, *map(tape.constant, (*scalars, *launch.constants))])
 
-    def outside(self, function: Any, args: Sequence, kwargs: dict, *, seen: bool) -> Any:
-        """Make a call that each replay makes too. If `seen`, its results keep their shapes."""
-        result = self._unrecorded(function, *args, **kwargs)
-        results = self._call(function, args, kwargs, result, may_pass_unseen=True)
-        self.unseen.update(() if seen else map(id, results))
-        return result
-
-    def stand_in(self, value: Any, method: str) -> Any:
-        """For an unseen input. `method` is called `outside`, and any other use spoils the tape."""
-        watched: Any = object.__new__(_stand_in_class(value.__class__))
-        object.__setattr__(watched, "real", (value, method))
-        self.kept.append(watched)
-        self.places[id(watched)] = self.places[id(value)]
-        self.unseen.add(id(watched))
-        return watched
-
     def _unrecorded(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """With no trace of the recorder, so that it takes the path that it will in a replay."""
         self._require_same_modes()
@@ -117,16 +99,14 @@ class Recorder(TorchFunctionMode):
         """A tape can't switch grad mode or autocast. So it can't hold an autograd node either."""
         self.is_complete &= self._modes() == self.modes
 
-    def _call(
-        self, function: Any, args: Sequence, kwargs: dict, result: Any, may_pass_unseen: bool
-    ) -> list[Tensor]:
+    def _call(self, function: Any, args: Sequence, kwargs: dict, result: Any) -> list[Tensor]:
         """Write a step, and return the tensors in its result."""
         if self._varies(kwargs):
             function = functools.partial(_call_by_name, function, len(args), [*kwargs])
             args = (*args, *kwargs.values())
         elif kwargs:
             function = functools.partial(function, **kwargs)
-        places, before = [self._place(value, may_pass_unseen) for value in args], len(self.kept)
+        places, before = [*map(self._place, args)], len(self.kept)
         self._keep(result, self.tape.step(function, places))
         return self.kept[before:]
 
@@ -139,47 +119,24 @@ class Recorder(TorchFunctionMode):
                 self._keep(item, self.tape.step(getitem, [place, self.tape.constant(index)]))
 
     def _is_seen(self, value: Any) -> bool:
-        return id(value) in self.places and id(value) not in self.unseen
+        return id(value) in self.places
 
     def _varies(self, value: Any) -> bool:
         if isinstance(value, (list, tuple, dict)):
             return any(map(self._varies, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, Tensor) or id(value) in self.unseen
+        return isinstance(value, Tensor)
 
-    def _place(self, value: Any, may_be_unseen: bool = False) -> int:
+    def _place(self, value: Any) -> int:
         tape = self.tape
-        if isinstance(value, nn.Module):  # a tape mustn't keep a replaced module's weights alive
-            return tape.step(weakref.ref.__call__, [tape.constant(weakref.ref(value))])
         if not self._varies(value):
             return tape.constant(value)
-        if type(value) is dict:
-            places = [self._place(item, may_be_unseen) for item in value.values()]
-            return tape.step(functools.partial(_call_by_name, dict, 0, [*value]), places)
         if type(value) in (list, tuple):
-            places = [self._place(item, may_be_unseen) for item in value]
+            places = [*map(self._place, value)]
             return tape.step(_as_list if type(value) is list else _as_tuple, places)
-        self.is_complete &= id(value) in self.places if may_be_unseen else self._is_seen(value)
+        self.is_complete &= self._is_seen(value)
         place = self.places.get(id(value), 0)
         self.handed.add(place)
         return place
-
-
-@functools.cache
-def _stand_in_class(kind: type) -> type:
-    """A subclass, so that `isinstance` gives the same answers."""
-
-    def read(self: Any, name: str) -> Any:
-        (value, method), recorder = object.__getattribute__(self, "real"), recording.recorder
-        if recorder is not None and name == method:
-            return lambda *a, **k: recorder.outside(_call_method, (value, name, *a), k, seen=False)
-        if recorder is not None and name != "__class__":
-            recorder.is_complete = False
-        return getattr(value, name)
-
-    def write(self: Any, name: str, item: Any) -> None:
-        read(self, "__setattr__")(name, item)
-
-    return type(kind.__name__, (kind,), {"__getattribute__": read, "__setattr__": write})
 
 
 def _as_list(*items: Any) -> list[Any]:
@@ -188,10 +145,6 @@ def _as_list(*items: Any) -> list[Any]:
 
 def _as_tuple(*items: Any) -> tuple:
     return items
-
-
-def _call_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(value, name)(*args, **kwargs)
 
 
 def _call_by_name(function: Any, positional: int, names: list[str], *arguments: Any) -> Any:

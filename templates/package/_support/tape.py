@@ -16,9 +16,9 @@ class Tape:
     A place is an index into them.
     """
 
-    def __init__(self, tensors: Sequence[Any], others: int) -> None:
+    def __init__(self, tensors: Sequence[Any]) -> None:
         present = [place for place, tensor in enumerate(tensors) if tensor is not None]
-        inputs = len(tensors) + others
+        inputs = len(tensors)
         self.addresses = {place: inputs + index for index, place in enumerate(present)}
         self.first_constant = inputs + len(present)
         self.constants: list[Any] = []  # with None where a step puts its result

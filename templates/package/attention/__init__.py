@@ -8,7 +8,8 @@ from torch import Tensor
 from .._support import backend
 from .._support.autograd import backward_or_reference
 from .._support.replay import replayed
-from .._support.runtime import called_at_each_replay, fall_back, needs_grad, opaque, use_kernel
+from .._support.runtime import fall_back, needs_grad, opaque, use_kernel
+from .._support.slot import Slot
 from . import reference
 
 if backend.AVAILABLE:
@@ -28,6 +29,7 @@ def split_heads(
     pairs: str = "halves",
     angles: str = "columns",
     gated: bool = False,
+    into: Optional[Slot] = None,
 ) -> tuple[Tensor, ...]:
     """From `qkv`, (batch, tokens, width), to q, k and v as (batch, heads, tokens, size).
 
@@ -38,15 +40,21 @@ def split_heads(
 
     With `gated`, each q head is followed by a gate of its size, and `heads[0]` counts both. The
     gates are then a fourth result, as (batch, tokens, width).
+
+    k and v may be written `into` a cache, whose buffers are then returned in their place.
     """
     tensors: Any = qkv, cos, sin, q_weight, k_weight
     settings = heads, eps, offset, pairs, angles, gated
     if use_kernel(*tensors) and _fits(qkv, cos, sin, heads, angles):
         tensors = [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
         if needs_grad(*tensors):
-            q, k, v, *gate = _apply(*tensors, *settings)
+            q, k, v, *gate = _Heads.apply(*tensors, *settings)
         else:
-            q, k, v, *gate = _heads_forward(*tensors, *settings, True)
+            if into is not None and _fits_slot(into, qkv, heads):
+                variant = offset, pairs, angles, gated
+                q, k, v, *gate = kernel.forward(*tensors, tuple(heads), eps, variant, True, into)
+            else:
+                q, k, v, *gate = _heads_forward(*tensors, *settings, True)
             return (q, k, v, gate[0].flatten(2)) if gated else (q, k, v)
     else:
         q, k, v, *gate = reference.split_heads(qkv, cos, sin, q_weight, k_weight, *settings)
@@ -74,6 +82,13 @@ def _fits(qkv: Tensor, cos: Tensor, sin: Tensor, heads: list[int], angles: str) 
     if width % sum(heads):
         raise ValueError(f"A projection of width {width} doesn't hold {heads} heads of one size.")
     return angles_fit(cos, sin, angles, batch, tokens, width // sum(heads))
+
+
+def _fits_slot(slot: Slot, qkv: Tensor, heads: list[int]) -> bool:
+    batch, tokens, width = qkv.shape
+    shape = batch, heads[1], slot.keys.shape[2], width // sum(heads)
+    is_alike = all(buffer.shape == shape and buffer.dtype == qkv.dtype for buffer in slot[:2])
+    return tokens == 1 and heads[1] == heads[2] and is_alike
 
 
 def _outputs(qkv: Tensor, *rest: Any) -> list[Tensor]:
@@ -155,8 +170,3 @@ class _Heads(torch.autograd.Function):
         tensors = None if q_weight is None else qkv, cos, sin, q_weight, k_weight
         dqkv, *dweights = _heads_backward(list(grads), *tensors, *ctx.settings[1:])
         return dqkv, None, None, *(dweights or (None, None)), *[None] * len(ctx.settings)
-
-
-@called_at_each_replay
-def _apply(*inputs: Any) -> Any:
-    return _Heads.apply(*inputs)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._support.launch import Launch, take_turn
 from .._support.partial_sums import new_parts, totals
+from .._support.slot import Slot
 from . import tuning
 from .pairing_kernel import pairing
 
@@ -94,6 +95,7 @@ def heads_forward(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     gate_ptr: tl.tensor,
+    newest_ptr: tl.tensor,
     tokens: int,
     angle_rows: int,
     eps: float,
@@ -110,9 +112,13 @@ def heads_forward(
     OFFSET: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """With `newest_ptr`, each sequence has one token, and k and v are a cache of `tokens`."""
+    token = (tl.program_id(0) // 2).to(tl.int64)
+    place = token
+    if newest_ptr is not None:  # which was written long before the previous kernel
+        place = token * tokens + tl.load(newest_ptr)
     take_turn(OVERLAP)
     FIRST_K: tl.constexpr = Q + GATED * Q
-    token = (tl.program_id(0) // 2).to(tl.int64)
     x_ptr = qkv_ptr + token * ((FIRST_K + K + V) * SIZE)
     cos_ptr += token % angle_rows * ANGLE_WIDTH
     sin_ptr += token % angle_rows * ANGLE_WIDTH
@@ -126,13 +132,13 @@ def heads_forward(
         if v_ptr is not None:
             head, col, mask = indices(V, SIZE)
             v = tl.load(x_ptr + (FIRST_K + K + head) * SIZE + col, mask=mask)
-            first, step = place_by_head(token, tokens, K, SIZE)
+            first, step = place_by_head(place, tokens, K, SIZE)
         rotate_forward(
             x_ptr + FIRST_K * SIZE, cos_ptr, sin_ptr, k_weight_ptr, k_ptr + first, step,
             eps, K, 0, SIZE, ROTARY, PAIRS, ANGLES, WHOLE, OFFSET,
         )  # fmt: skip
         if v_ptr is not None:
-            first, step = place_by_head(token, tokens, V, SIZE)
+            first, step = place_by_head(place, tokens, V, SIZE)
             tl.store(v_ptr + first + head * step + col, v, mask=mask)
         if GATED:
             copy_gates(x_ptr, gate_ptr + token * (Q * SIZE), Q, SIZE)
@@ -269,17 +275,25 @@ def forward(
     eps: float,
     variant: Variant,
     for_cache: bool,
+    slot: Optional[Slot] = None,
 ) -> list[Tensor]:
-    """The rotated q and k, v if `for_cache`, and any gates, as `empty_outputs` describes them."""
+    """The rotated q and k, v if `for_cache`, and any gates, as `empty_outputs` describes them.
+
+    With a `slot`, k and v are its buffers, and the one new token is written into them.
+    """
     batch, tokens, width = qkv.shape
     size, gated = width // sum(heads), variant[3]
     outputs = empty_outputs(qkv, heads, gated, for_cache)
+    newest, room = None, tokens
+    if slot is not None:
+        outputs[1], outputs[2], newest = slot
+        room = slot.keys.shape[2]
     heads = (heads[0] // 2, *heads[1:]) if gated else heads
     whole = _norms_whole(q_weight, k_weight, heads, size)
     launch = _launch(heads_forward, heads, size, cos.shape[2], whole, variant)
     v, gate = outputs[2] if for_cache else None, outputs[-1] if gated else None
-    tensors = (qkv, cos, sin, q_weight, k_weight, *outputs[:2], v, gate)
-    launch(2 * batch * tokens, tensors, tokens, cos.shape[0] * tokens, eps)
+    tensors = (qkv, cos, sin, q_weight, k_weight, *outputs[:2], v, gate, newest)
+    launch(2 * batch * tokens, tensors, room, cos.shape[0] * tokens, eps)
     return outputs
 
 

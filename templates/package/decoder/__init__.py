@@ -11,14 +11,12 @@ from torch import Tensor, nn
 
 from .._support.assumptions import value_at
 from .._support.projection import projection_of
-from .._support.replay import called_in_training
 from .._support.runtime import autocast_dtype, autocasts, use_kernel, widened_by_autocast
 from .._support.stock import Stock, is_stock
 from ..mlp.activation import activate, cast_for
 from . import branch
 from .attention import attend
 from .children import Copy, Mlp, describe, how_to_compute, is_norm
-from .layer_tapes import replayed_layer
 from .reference import Inputs, Settings
 
 __all__ = [
@@ -30,7 +28,6 @@ __all__ = [
     "finish",
     "normalize",
     "project_together",
-    "replayed_layer",
     "run",
 ]
 
@@ -62,7 +59,6 @@ class _Joined(NamedTuple):
 _NOTHING, _NOT_JOINED = Around(), _Joined()
 _DROPOUT, _IDENTITY = Stock(nn.Dropout), Stock(nn.Identity)
 _MOST_LAYERS = 3  # that one launch reads
-_activate = called_in_training(activate)
 
 
 def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,9 +131,9 @@ def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
         return y
     x = _apply(x, joined)
     if len(first) == 2:
-        hidden = _activate(first[0](x), how.activation, up=first[1](x))
+        hidden = activate(first[0](x), how.activation, up=first[1](x))
     else:
-        hidden = _activate(first[0](x), how.activation, gated=how.gated)
+        hidden = activate(first[0](x), how.activation, gated=how.gated)
     return run(down, around.after(), cast_for(down, hidden) if how.casts else hidden)
 
 

@@ -8,22 +8,15 @@ from torch import Tensor
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
 from .._support.replay import replayed
-from .._support.runtime import (
-    PLAIN,
-    autocasts,
-    called_at_each_replay,
-    needs_grad,
-    opaque,
-    use_kernel,
-)
-from .._support.stock import is_stock
+from .._support.runtime import PLAIN, autocasts, needs_grad, opaque, use_kernel
+from .._support.stock import Stock, is_stock
 from . import reference
-from .memo import SDPA
 
 if backend.AVAILABLE:
     from . import attention_kernel as kernel
     from . import mask_kernel, sequence_kernel, tuning
 
+SDPA = Stock("transformers.integrations.sdpa_attention.sdpa_attention_forward")
 # The arguments that are heeded here, or that `sdpa` ignores. The mask holds the window.
 _HARMLESS = {"scaling", "is_causal", "sliding_window", "position_ids", "use_cache", "return_dict"}
 _HARMLESS |= {"num_items_in_batch", "shift_labels", "output_hidden_states", "output_router_logits"}
@@ -47,13 +40,7 @@ def attend(
     The first result is (batch, queries, heads, size).
     """
     is_ours = not args and are_harmless(kwargs) and is_stock(function, SDPA) and takes(q)
-    return _attend(is_ours, function, module, q, k, v, attention_mask, *args, **kwargs)
-
-
-@called_at_each_replay
-def _attend(is_ours: bool, function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The part of `attend` that depends on the cache's length, or on global settings."""
-    q, k, v, mask = args[:4]
+    mask = attention_mask
     if is_ours and _has_default_backends() and fits(q, k, v, mask, torch.bool):
         training, is_one = needs_grad(q, k, v), q.shape[2] == 1
         if is_one and not training:
@@ -63,7 +50,7 @@ def _attend(is_ours: bool, function: Any, module: Any, /, *args: Any, **kwargs: 
             causal = kwargs.get("is_causal")
             causal = getattr(module, "is_causal", True) if causal is None else causal
             return attend_many(q, k, v, mask, scaling_of(q, kwargs), bool(causal)), None
-    return function(module, *args, **kwargs)
+    return function(module, q, k, v, mask, *args, **kwargs)
 
 
 def attend_many(

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from .._support.launch import Launch, cdiv, take_turn
 from .._support.runtime import contiguous
+from .._support.slot import live_range
 from . import tuning
 
 
-@triton.jit(do_not_specialize=["length", "span", "k_stride", "v_stride", "mask_stride"])
+@triton.jit(do_not_specialize=["length", "window", "spans", "k_stride", "v_stride", "mask_stride"])
 def attend_span(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -27,8 +28,10 @@ def attend_span(
     sinks_ptr: tl.tensor,
     y_ptr: tl.tensor,
     parts_ptr: tl.tensor,
+    newest_ptr: tl.tensor,
     length: int,
-    span: int,
+    window: int,
+    spans: int,
     k_stride: int,
     v_stride: int,
     mask_stride: int,
@@ -44,9 +47,13 @@ def attend_span(
     """`k_stride` and `v_stride` count the tokens from one head to the next.
 
     The mask is `mask_ptr` if it holds flags, and `bias_ptr` if it is added to the scores.
+    With `newest_ptr`, only that key and the rest of its `window` are read.
     """
+    if newest_ptr is not None:  # which was written long before the previous kernel
+        length = tl.load(newest_ptr).to(tl.int32) + 1
+    oldest = tl.maximum(length - window, 0)
+    span = tl.cdiv(length - oldest, spans * BLOCK_KEYS) * BLOCK_KEYS
     take_turn(OVERLAP)
-    spans = tl.cdiv(length, span)
     head, part = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans
     member, col = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
     query, is_query = head * GROUP + member, (member < GROUP) & (col < SIZE)
@@ -60,8 +67,8 @@ def attend_span(
         sink = tl.load(sinks_ptr + head % KEY_HEADS * GROUP + member, mask=has_sink, other=0.0)
         highest = tl.where(has_sink, tl.maximum(sink.to(tl.float32), highest), highest)
         total = has_sink.to(tl.float32)
-    end = tl.minimum(length, (part + 1) * span)
-    for first in range(part * span, end, BLOCK_KEYS):
+    end = tl.minimum(length, oldest + (part + 1) * span)
+    for first in range(oldest + part * span, end, BLOCK_KEYS):
         key = first + tl.arange(0, BLOCK_KEYS)
         seen = key < end
         inside = seen[:, None] & (col < SIZE)
@@ -123,14 +130,13 @@ def forward(
     batch, heads, _, size = q.shape
     _, key_heads, length, _ = k.shape
     device = q.get_device()
-    wanted = tuning.span_count(length, size, batch * key_heads, mask is not None, device)
-    short = wanted > 1 and length <= wanted * tuning.SHORT_SPAN
+    newest, window = live_range(k)
+    most = min(length, window)
+    wanted = tuning.span_count(most, size, batch * key_heads, mask is not None, device)
+    short = wanted > 1 and most <= wanted * tuning.SHORT_SPAN
     launch = _span_launch(key_heads, heads // key_heads, size, q.element_size(), short, device)
-    span, spans = length, 1
-    if wanted > 1:
-        block = launch.settings["BLOCK_KEYS"]
-        span = cdiv(length, wanted * block) * block
-        spans = cdiv(length, span)
+    blocks = cdiv(most, launch.settings["BLOCK_KEYS"])
+    spans = cdiv(blocks, cdiv(blocks, wanted))
 
     k_stride = v_stride = length
     if not (k.is_contiguous() and v.is_contiguous()):
@@ -142,8 +148,8 @@ def forward(
     if spans > 1:
         parts = q.new_empty((batch * heads, spans, size + 2), dtype=torch.float32)
     masks = (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
-    tensors = (q.contiguous(), k, v, *masks, contiguous(sinks), y, parts)
-    scalars = (length, span, k_stride, v_stride, mask_stride, scaling)
+    tensors = (q.contiguous(), k, v, *masks, contiguous(sinks), y, parts, newest)
+    scalars = (length, window, spans, k_stride, v_stride, mask_stride, scaling)
     launch(batch * key_heads * spans, tensors, *scalars)
     if spans > 1:
         _combine_launch(size)(batch * heads, (parts, y), spans)

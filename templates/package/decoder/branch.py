@@ -10,7 +10,7 @@ from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply
 from .._support.projection import ABSENT, Projection
 from .._support.replay import replayed
-from .._support.runtime import called_at_each_replay, needs_grad
+from .._support.runtime import needs_grad
 from ..mlp.activation import activate
 from ..mlp.projection import Steps, fused_projection
 from . import reference
@@ -128,7 +128,7 @@ class Branch(torch.autograd.Function):
         return _backward(key, dy, *ctx.saved_tensors)
 
 
-_apply = called_at_each_replay(quick_apply(Branch))
+_apply = quick_apply(Branch)
 
 
 @replayed

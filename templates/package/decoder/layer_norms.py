@@ -5,13 +5,10 @@ from typing import Any, NamedTuple, Optional
 from torch import Tensor
 
 from .._support import backend
-from .._support.replay import called_in_training
 from ..layer_norm import MAX_WIDTH, layer_norm, reference
 
 if backend.AVAILABLE:
     from ..layer_norm import kernel
-
-_layer_norm = called_in_training(layer_norm)
 
 
 class LayerNorm(NamedTuple):
@@ -33,7 +30,7 @@ class LayerNorm(NamedTuple):
 
     def apply(self, x: Tensor, weight: Optional[Tensor], bias: Optional[Tensor] = None) -> Tensor:
         variant = {"centered": self.centered, "offset": self.offset, "cast_first": self.cast_first}
-        return _layer_norm(x, weight, bias, self.eps, **variant)
+        return layer_norm(x, weight, bias, self.eps, **variant)
 
     def gradients(self, dy: Tensor, x: Tensor, weight: Tensor, added: Any = None) -> list[Tensor]:
         """Those of `x` and of `weight`, with no bias. `added` is summed into the first."""

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from .._support import backend
-from .._support.replay import called_in_training
 from .._support.runtime import opaque
 from ..rms_norm import MAX_WIDTH, reference, rms_norm
 
 if backend.AVAILABLE:
     from ..rms_norm import kernel
-
-_rms_norm = called_in_training(rms_norm)
 
 
 class RmsNorm(NamedTuple):
@@ -34,7 +31,7 @@ class RmsNorm(NamedTuple):
         return weight.shape == (width,) and width <= MAX_WIDTH
 
     def apply(self, x: Tensor, weight: Optional[Tensor], bias: None = None) -> Tensor:
-        return _rms_norm(x, weight, self.eps, offset=self.offset, cast_first=self.cast_first)
+        return rms_norm(x, weight, self.eps, offset=self.offset, cast_first=self.cast_first)
 
     def apply_and_add(self, x: Tensor, weight: Tensor, residual: Optional[Tensor]) -> Tensor:
         """`residual + norm(x)` in one launch, with no autograd node."""

@@ -4,11 +4,10 @@ from typing import Any, Callable, Optional
 
 from torch import Tensor
 
-from .._support.runtime import called_at_each_replay, needs_grad, use_kernel
+from .._support.runtime import needs_grad, use_kernel
 from .attention import are_harmless, attend_one, fits, scaling_of, takes
 
 
-@called_at_each_replay
 def attend_with_sinks(
     eager: Callable[..., Any],
     function: Callable[..., Any],

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference
-from .._support.runtime import called_at_each_replay, needs_grad, opaque, use_kernel
+from .._support.runtime import needs_grad, opaque, use_kernel
 from ..attention import angles_fit, reference
 
 if backend.AVAILABLE:
@@ -39,7 +39,7 @@ def rope(
     if not (use_kernel(q, k, cos, sin) and _fits(q, k, cos, sin, angles)):
         parts = _reference(q, k, cos, sin, pairs, angles)
     elif needs_grad(q, k):
-        parts = _apply(q, k, cos, sin, pairs, angles)
+        parts = _Rope.apply(q, k, cos, sin, pairs, angles)
     else:
         parts = _rotate(q, k, cos, sin, pairs, angles, False)
     return tuple(part.movedim(2, head_dim) for part in parts)
@@ -88,8 +88,3 @@ class _Rope(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor, dk: Optional[Tensor] = None) -> tuple[Optional[Tensor], ...]:
         grads = _rotate(dq, dk, *ctx.saved_tensors[2:], *ctx.settings, True)
         return grads[0], None if dk is None else grads[1], None, None, None, None
-
-
-@called_at_each_replay
-def _apply(*inputs: Any) -> Any:
-    return _Rope.apply(*inputs)
