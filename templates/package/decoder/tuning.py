@@ -11,7 +11,7 @@ from ..mlp.tuning import SHORT_MATMUL
 MOST_SPANS = 64
 SHORT_SPAN = 32
 # The key elements in a head, up to which a second launch costs more than it saves. A step with no
-# mask is an eager one, which the host limits. A static cache has a mask, and runs in a graph.
+# mask is an eager one, which the host limits. A fixed cache has a mask, and runs in a graph.
 ONE_SPAN, ONE_MASKED_SPAN = 2**17, 2**13
 if INTERPRETED:  # so that a cache that it can afford is split too
     ONE_SPAN = ONE_MASKED_SPAN
@@ -29,16 +29,16 @@ def span_count(length: int, size: int, key_heads: int, masked: bool, device: int
     """At most so many spans fill the SMs. `key_heads` counts those of the whole batch."""
     if length * size <= (ONE_MASKED_SPAN if masked else ONE_SPAN):
         return 1
-    programs = 8 if INTERPRETED else 2 * processor_count(device)
-    return min(MOST_SPANS, max(1, programs // key_heads))
+    programs = 8 if INTERPRETED else 4 * processor_count(device)
+    return min(MOST_SPANS, max(1, round(programs / key_heads)))
 
 
 def span_settings(size: int, itemsize: int, short: bool, device: int) -> dict[str, int]:
     block = max(16, triton.next_power_of_2(size))
-    tile_bytes, stages = (32768, 3) if is_hopper(device) else (8192, 2)  # by shared memory
-    keys = min(SHORT_SPAN if short else 128, max(16, tile_bytes // (block * itemsize**2 // 2)))
-    stages = 1 if short else stages
-    return {"BLOCK_SIZE": block, "BLOCK_KEYS": keys, "num_warps": 4, "num_stages": stages}
+    tile_bytes = 32768 if is_hopper(device) else 8192  # by shared memory
+    keys = min(SHORT_SPAN if short else 64, max(16, tile_bytes // (block * itemsize**2 // 2)))
+    # With two stages, an SM holds four programs, which hide each other's waits.
+    return {"BLOCK_SIZE": block, "BLOCK_KEYS": keys, "num_warps": 4, "num_stages": 2 - short}
 
 
 def combine_settings(size: int) -> dict[str, int]:

@@ -234,7 +234,7 @@ def project_tiles(
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """For a matmul that takes less time than the host does to call cuBLAS.
+    """For a batch of new tokens, or a matmul that takes less time than a call of cuBLAS.
 
     `wide_ptr` gets the values before the activation, which the backward pass reads. The weights of
     gate and up have to be aligned to 16 bytes.

@@ -200,9 +200,8 @@ def _rows_plan(
     device: int,
 ) -> Optional[Plan]:
     n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
-    if rows <= tuning.FEW_ROWS:
-        tile = tuning.few_settings(n, k, gated, device)
-        return _plan(project_few, sizes, gated, **variant, **tile) if tile else None
+    if rows <= tuning.FEW_ROWS and (tile := tuning.few_settings(n, k, gated, device)):
+        return _plan(project_few, sizes, gated, **variant, **tile)
     tile = tuning.tile_settings(rows, n, k, gated, device)
     if tile is None:
         return None
