@@ -41,7 +41,7 @@ COLUMNS = {"stock": "Stock", "Liger": "Liger", "kernel": "`optimize`", TRAIN: "W
 LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 TITLES = {
     "generate": "generate",
-    "static": "generate, static cache",
+    "static": "generate, stock compiled",
     "prefill": "Prefill",
     "decode": "Decode step",
     "train": "Training step",

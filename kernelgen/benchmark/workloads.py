@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, StaticCache
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel, StaticCache
 
 from ..compat.torch import decrement_all
 from ..model import main_output
@@ -32,9 +32,9 @@ class Sizes:
     batch: int = 4
     sequence: int = 2048
     prompt: int = 16
-    generated: int = 16
+    generated: int = 64
     cached: int = 128  # in a static cache with room for twice as many
-    generated_static: int = 128  # enough that the prompt, which isn't compiled, counts for little
+    generated_static: int = 256  # enough that the prompt, which isn't compiled, counts for little
 
 
 SIZES = Sizes()
@@ -67,7 +67,10 @@ def generate_call(
     # This end token is in no vocabulary, so every model generates the same number of tokens.
     config = GenerationConfig(
         max_new_tokens=tokens,
-        do_sample=False,
+        do_sample=True,
+        temperature=0.7,
+        top_k=50,
+        top_p=0.9,
         use_cache=True,
         cache_implementation=cache,
         eos_token_id=[2**31 - 1],
@@ -91,13 +94,15 @@ def _logits(model: PreTrainedModel, ids: Tensor, cache: Any) -> Tensor:
 
 
 def _time_generate(workload: str, gpu: Gpu, models: Contenders) -> Case:
-    tokens, cache = SIZES.generated, "dynamic"
+    tokens = SIZES.generated
     if workload == "static":
-        log.info("With a static cache, generate compiles each model, in a minute or more")
+        log.info("With a static cache, generate compiles the model, in a minute or more")
         torch.compiler.reset()
-        tokens, cache = SIZES.generated_static, "static"
+        tokens = SIZES.generated_static
 
-    call = partial(generate_call, tokens=tokens, cache=cache)
+    def call(model: PreTrainedModel, **options: Any) -> Callable[..., Any]:
+        is_static = workload == "static" and not hasattr(model, "decode_graph")
+        return generate_call(model, tokens, "static" if is_static else "dynamic", **options)
 
     def probe(model: PreTrainedModel) -> Tensor:
         # Force the tokens: random weights give near ties, which correct models break differently.
@@ -122,11 +127,9 @@ def _time_decode(gpu: Gpu, models: Contenders, *, compiled: bool) -> Case:
 
 def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     """The same token at the same position each time, however often a graph of it is replayed."""
-    cache = StaticCache(config=model.config, max_cache_len=2 * SIZES.cached)
-    step: Any = next_token_call(model, cache, SIZES.cached)
-    if compiled:
-        step = partial(torch.compile(step.func, dynamic=False), *step.args)
-    positions = _held(cache, "cumulative_length", "cumulative_length_linear")
+    own = None if compiled else _step_of_generate(model)
+    cache, step, cache_counts = own or _static_step(model, compiled=compiled)
+    positions = _held(cache, "cumulative_length", "cumulative_length_linear") + cache_counts
     windows = [layer for layer in cache.layers if hasattr(layer, "cumulative_length_int")]
     states = [(state, state.clone()) for state in _held(cache, "conv_states", "recurrent_states")]
 
@@ -142,7 +145,27 @@ def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     return step_and_rewind
 
 
-def _held(cache: StaticCache, *names: str) -> list[Tensor]:
+def _static_step(model: PreTrainedModel, *, compiled: bool) -> tuple[Any, Call, list[Tensor]]:
+    cache = StaticCache(config=model.config, max_cache_len=2 * SIZES.cached)
+    step: Any = next_token_call(model, cache, SIZES.cached)
+    if compiled:
+        step = partial(torch.compile(step.func, dynamic=False), *step.args)
+    return cache, step, []
+
+
+def _step_of_generate(model: Any) -> tuple[Any, Call, list[Tensor]] | None:
+    """The cache, the step and the counters of a package's own graph, if this device has graphs."""
+    if not hasattr(model, "decode_graph") or model.device.type != "cuda":
+        return None
+    cache, ids = DynamicCache(config=model.config), model_inputs(model, 1, SIZES.cached + 1)
+    before, last = ids["input_ids"].split([SIZES.cached, 1], dim=1)
+    _logits(model, before, cache)
+    inputs = {"input_ids": last, "cache": cache, "use_cache": True}
+    step = type(model.decode_graph.shelf)().take(model, None, inputs, SIZES.cached)
+    return step.fixed.cache, lambda: step.run(model) or step.logits, [step.fixed.counts]
+
+
+def _held(cache: Any, *names: str) -> list[Tensor]:
     """The tensors of these names. A hybrid model's layers each have only some."""
     return tensors_in([getattr(layer, name, None) for layer in cache.layers for name in names])
 

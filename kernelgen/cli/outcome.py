@@ -23,6 +23,7 @@ MARGIN = 12
 HEADLINES = {
     "logits": "logits",
     "decode": "generation",
+    "generate": "generation in a graph",
     "train": "training",
     "save": "saving",
     "float16": "float16",
@@ -92,7 +93,8 @@ def _speed(speed: "Results") -> Iterator[str]:
     for case in speed.cases:
         ratio = case.speedup(case.best(case.clock, "kernel"), case.clock)
         if case.whole_model and ratio:
-            figures.append(f"{case.title}: {ratio:.2f}x")
+            static = f"generate {case.shape}, against stock's compiled static cache"
+            figures.append(f"{static if case.subject == 'static' else case.title}: {ratio:.2f}x")
     if not figures:
         figures = [f"{v.layer}: {v.speedup:.2f}x" for v in speed.verdicts if v.speedup]
     if figures:

@@ -28,13 +28,13 @@ def recorded_graphs(generation: ModuleType) -> Iterator[None]:
     """In the block, a package's `generation` takes its GPU's path on a CPU."""
     graphs = generation.graph.Graphs
     with (
-        patch.multiple(graphs, current_stream=staticmethod(str), capture=_capture),
+        patch.multiple(graphs, current_stream=staticmethod(str), record=_record),
         deferring_stop_checks(),
     ):
         yield
 
 
-def _capture(_: Any, work: Callable[[], None], *, draws: bool) -> Callable[[], None]:
+def _record(_: Any, work: Callable[[], None], *, draws: bool) -> Callable[[], None]:
     recording, random_state = _Recording(), torch.get_rng_state()
     with ExitStack() as stack:
         stack.callback(recording.undo)
@@ -77,7 +77,7 @@ class _Recording:
             None if tensor.untyped_storage().data_ptr() in given else tensor.detach()
             for tensor in tensors_in(result)
         ]
-        if not op.is_view and (written or any(tensor is not None for tensor in new)):
+        if written or any(tensor is not None for tensor in new):
             self.steps.append(partial(_again, op, args, kwargs, new))
         return result
 

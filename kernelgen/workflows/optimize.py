@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from ..benchmark import Results, bench
-from ..benchmark.agenda import EAGER_WORKLOADS
 from ..checks import Report, warm_worker
 from ..core.card import find_snippet
 from ..core.errors import KernelgenError, Refused, UsageError
@@ -75,7 +74,7 @@ def optimize(
         )
     speed = None
     if has_gpu and report.ok:
-        only = ["layers", *EAGER_WORKLOADS]
+        only = ["layers", "model"]
         speed = bench(written.root, only=only, peers=["eager"], trust_remote_code=trust_remote_code)
     snippet = find_snippet(read_text(open_project(written.root).card))
     return Optimized(written.root, written.layers, dropped, str(snippet), report, speed)

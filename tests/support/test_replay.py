@@ -8,16 +8,8 @@ import torch
 from accuracy import DEVICE, random
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.overrides import has_torch_function_unary
-from transformers import DynamicCache
 
-from kernelgen.templates.package._support import replay
-from kernelgen.templates.package._support.replay import (
-    Tapes,
-    called_at_each_replay,
-    called_in_training,
-    replayed,
-)
+from kernelgen.templates.package._support.replay import MOST_TAPES, replayed
 from kernelgen.templates.package._support.runtime import recording
 from kernelgen.templates.package.rms_norm import kernel
 
@@ -101,29 +93,6 @@ def test_a_function_that_reads_more_than_the_key_is_always_called(function):
     assert calls_to_compute(function, *pairs()) == 3
 
 
-@pytest.mark.parametrize(
-    ("mark", "calls"), [(called_at_each_replay, 2), (called_in_training, 2), (lambda op: op, 3)]
-)
-def test_an_autograd_node_keeps_its_gradient(mark, calls):
-    def function(_, x):
-        count.update("n")
-        return 2 * mark(Reversed.apply)(x) if x.requires_grad else x + 0
-
-    taped, count = replayed(function), Counter()
-    taped(None, random(4))
-    for x in (random(4).requires_grad_() for _ in range(2)):
-        taped(None, x).sum().backward()
-        assert x.grad.tolist() == [-2] * 4
-    assert count["n"] == calls
-
-
-def test_a_call_that_each_replay_makes_sees_no_recorder():
-    watched = []
-    look = called_at_each_replay(lambda x: watched.append(has_torch_function_unary(x)) or x)
-    assert calls_to_compute(lambda _, a, b: look(a) + b, *pairs()) == 1
-    assert watched == [False] * 6
-
-
 def test_inputs_that_were_one_tensor_may_later_be_two():
     (_, a, b), (_, c, _) = pairs(2)
     assert calls_to_compute(lambda _, x, y: x - 2 * y, (0, a, a), (0, c, c), (0, a, b)) == 2
@@ -154,36 +123,5 @@ def test_an_error_leaves_no_tape_and_no_recorder():
 
 
 def test_the_tapes_are_bounded():
-    tapes = Tapes()
-    for settings in range(replay.MOST_TAPES + 5):
-        tapes.run(OUTSIDE.neg, settings, [OUTSIDE])
-    assert len(tapes) == 5
-
-
-total = called_at_each_replay(lambda x, keys: x + keys.sum(2, keepdim=True))
-
-
-@pytest.mark.parametrize(
-    ("use", "calls"),
-    [
-        (lambda x, cache, keys: total(x, keys) * isinstance(cache, DynamicCache), 1),
-        (lambda x, cache, keys: total(x, keys=keys), 1),
-        (lambda x, cache, keys: x + keys.sum(2, keepdim=True), 3),
-        (lambda x, cache, keys: x * keys.shape[2], 3),
-        (lambda x, cache, keys: x * cache.get_seq_length(), 3),
-        (lambda x, cache, keys: x * len(cache), 3),
-        (lambda x, cache, keys: setattr(cache, "seen", True) or x * cache.seen, 3),
-    ],
-)
-def test_a_cache_is_updated_at_each_replay_and_any_other_use_prevents_one(use, calls):
-    def step(x, cache):
-        return use(x, cache, cache.update(x, x, 0)[0])
-
-    def call():
-        count.update("n")
-        return step(x, recording.recorder.stand_in(ours, "update") if recording.recorder else ours)
-
-    tapes, count, ours, theirs = Tapes(), Counter(), DynamicCache(), DynamicCache()
-    for x in torch.randn(3, 1, 2, 1, 4, device=DEVICE):
-        torch.testing.assert_close(tapes.run(call, None, [x], [ours]), step(x, theirs))
-    assert (count["n"], ours.get_seq_length(), vars(ours).keys()) == (calls, 3, vars(theirs).keys())
+    calls = [(settings, OUTSIDE) for settings in range(MOST_TAPES + 1)]
+    assert calls_to_compute(lambda _, x: -x, *calls, calls[-1], calls[0]) == len(calls) + 1

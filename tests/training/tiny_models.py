@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 from kernels import Mode
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import kernelgen
 from kernelgen.loading.package import open_package
@@ -36,6 +37,14 @@ def write_checkpoint(folder, model_type, **changes):
         torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
     model.save_pretrained(folder)
     return folder
+
+
+def tiny_tokenizer():
+    """Its words are `t0` to `t383`."""
+    words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(_SIZES["vocab_size"])}, "t2"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "t0", "eos_token": "t1", "padding_side": "left"}
+    return PreTrainedTokenizerFast(tokenizer_object=words, split_special_tokens=True, **special)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import sys
 from functools import partial
 from typing import Any
 
+from ...compare.routing import experts_in
 from ...compare.tensors import Tensors
 from ...compare.tolerance import judge
 from ...compare.whole_model import Precision, model_reference, perform, perform_with_kernels
-from ...compare.routing import experts_in
 from ...compat.transformers import use_traceable_experts
 from ...plan import graphing
 from ..harness.models import Models

@@ -12,7 +12,6 @@ from ...compare.whole_model import (
     compare,
     translate_gradients,
     with_gradients,
-    without_cache,
 )
 from ...loading.patching import isolated
 from ...model.quiet import own_randomness

@@ -51,8 +51,8 @@ def split_heads(
             q, k, v, *gate = _Heads.apply(*tensors, *settings)
         else:
             if into is not None and _fits_slot(into, qkv, heads):
-                variant = offset, pairs, angles, gated
-                q, k, v, *gate = kernel.forward(*tensors, tuple(heads), eps, variant, True, into)
+                rest: Any = tuple(heads), eps, (offset, pairs, angles, gated), True, into
+                q, k, v, *gate = kernel.forward(*tensors, *rest)
             else:
                 q, k, v, *gate = _heads_forward(*tensors, *settings, True)
             return (q, k, v, gate[0].flatten(2)) if gated else (q, k, v)

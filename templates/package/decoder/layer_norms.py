@@ -29,7 +29,11 @@ class LayerNorm(NamedTuple):
         return weight.shape == (width,) and width <= MAX_WIDTH
 
     def apply(self, x: Tensor, weight: Optional[Tensor], bias: Optional[Tensor] = None) -> Tensor:
-        variant = {"centered": self.centered, "offset": self.offset, "cast_first": self.cast_first}
+        variant: Any = {
+            "centered": self.centered,
+            "offset": self.offset,
+            "cast_first": self.cast_first,
+        }
         return layer_norm(x, weight, bias, self.eps, **variant)
 
     def gradients(self, dy: Tensor, x: Tensor, weight: Tensor, added: Any = None) -> list[Tensor]:

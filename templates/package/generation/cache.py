@@ -141,7 +141,7 @@ class _Fixed:
 
 
 @functools.cache
-def _fixed_class(layer: type) -> type:
+def _fixed_class(layer: type) -> Any:
     return type(f"Fixed{layer.__name__}", (_Fixed, layer), {"_layer_type": None})
 
 
@@ -177,8 +177,8 @@ class FixedCache:
         self.cache, self.room, self.is_kept = _shell(like), room, is_kept
         self.own = _parts(self.cache)[0]
         for index, layer in _growing(self.cache).items():
-            self.own.layers[index] = fixed = object.__new__(_fixed_class(type(layer)))
-            vars(fixed).update(vars(layer))
+            self.own.layers[index] = object.__new__(_fixed_class(layer.__class__))
+            vars(self.own.layers[index]).update(vars(layer))
         self.layers = _growing(self.cache)
         self.own.slots = {}
         self.lender: Optional[Any] = None

@@ -34,12 +34,14 @@ class Graphs:
         return torch.cuda.current_stream(device)
 
     def capture(self, work: Callable[[], None], *, draws: bool) -> Callable[[], None]:
-        """A function that replays `work`, which isn't done now. It may draw only if `draws`.
+        """A function that replays `work`, which isn't done now. It may draw only if `draws`."""
+        with CAPTURING, _undisturbed():
+            return self.record(work, draws=draws)
 
-        `torch.cuda.graph` would wait for the device, and empty the allocator's cache.
-        """
+    def record(self, work: Callable[[], None], *, draws: bool) -> Callable[[], None]:
+        """`torch.cuda.graph` would wait for the device, and empty the allocator's cache."""
         graph, device = torch.cuda.CUDAGraph(), self.stream.device
-        with CAPTURING, _undisturbed(), torch.cuda.stream(_capturing_stream(self.stream)):
+        with torch.cuda.stream(_capturing_stream(self.stream)):
             torch.cuda.current_blas_handle()  # so that its workspace isn't made in the pool
             pool = self.latest.pool() if self.latest else torch.cuda.graph_pool_handle()
             before = torch.cuda.memory_reserved(device)

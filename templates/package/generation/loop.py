@@ -101,7 +101,7 @@ class Loop:
 
     def _ready_step(self, inputs: Inputs) -> Optional[Step]:
         """The step for these inputs, captured if it has run once."""
-        if self.is_eager:
+        if self.is_eager or inputs.get("cache") is None:  # Phi-3 starts again at a certain length
             return None
         if self.surprises > _MOST_SURPRISES:
             raise Uncapturable("the model, its cache or its inputs change from step to step")
@@ -159,7 +159,7 @@ class Loop:
         return bool(should_stop)
 
     def _skip(self) -> Any:
-        """Outputs for the extra step, which no processor or criterion sees, and which draws none."""
+        """Outputs for the extra step. No processor or criterion sees it, and nothing is drawn."""
         tokens = torch.zeros_like(self.stop_check.slots[1][1], device=self.model.device)[:, None]
         self.skipped = [*self.processors], [*self.criteria]
         self.processors[:], self.criteria[:] = [_NoDraw(tokens)] * bool(self.samples), []
@@ -181,7 +181,7 @@ def _require_the_stock_loop(caller: FrameType) -> None:
         raise Uncapturable("it doesn't decode one token at a time, greedily or by sampling")
     check = getattr(generation, "DeferredStopCheck", None)
     in_check = {*check.__call__.__code__.co_names} if check else set()
-    if not (_LOOP_NAMES <= {*code.co_varnames, *code.co_names} and _CHECK_NAMES <= in_check):
+    if not ({*code.co_varnames, *code.co_names} >= _LOOP_NAMES and in_check >= _CHECK_NAMES):
         raise Uncapturable("this version of Transformers has another loop")
 
 

@@ -37,7 +37,8 @@ def with_fused_sampling(processors: list[Any], returns_scores: bool) -> list[Any
     end = max(
         (i + 1 for i, p in enumerate(processors) if _is(p, _WARPERS)), default=len(processors)
     )
-    start, found = end, []
+    start = end
+    found: list[Any] = []
     for name in reversed(_WARPERS):
         is_there = start > 0 and _is(processors[start - 1], (name,))
         start -= is_there

@@ -184,7 +184,7 @@ def cut_and_draw(
 
     cut, highest = key_of(floor, 0), key_of(top, 2**ID_BITS - 1)
     if top_k < VOCABULARY:
-        cut = bisect(row, cut, highest, top_k.to(tl.float32), False, VOCABULARY, CHUNK, BLOCK)
+        cut = bisect(row, cut, highest, top_k * 1.0, False, VOCABULARY, CHUNK, BLOCK)
     wanted = float("inf")
     if top_p < 1.0:
         mass, cut, _ = split_at(row, cut, True, VOCABULARY, CHUNK, BLOCK)
@@ -221,7 +221,7 @@ def warp(scores: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor
 
 
 def draw(scores: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """Tokens, (batch, 1), from what `warp` gives. `noise` is exponential, and shaped as `scores`."""
+    """Tokens, (batch, 1), from what `warp` gives. Each score has its exponential `noise`."""
     tokens = scores.new_empty((len(scores), 1), dtype=torch.long)
     return _launch(scores, noise, tokens, temperature, top_k, top_p)
 

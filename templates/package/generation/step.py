@@ -153,7 +153,7 @@ class Shelf:
 
 
 def _room(cache: Any, length: int, most_steps: int) -> Room:
-    """A small one is rounded up far, so that other prompts fit. A large one is as tight as can be."""
+    """A small one is rounded up far, so that other prompts fit. A large one is kept tight."""
     ahead = min(most_steps, max(AHEAD, length // 4))
     for unit in (2 * AHEAD, AHEAD // 4, 16):
         room = Room(length // unit * unit, -(-(length + ahead) // unit) * unit)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .._support.runtime import PLAIN, is_dispatch_observed, is_transforming
 from .._support.stock import is_intercepted
@@ -26,7 +28,6 @@ _IDLE_HOOKS = ("transformers.utils.output_capturing", ".loss.hooks")
 # Of a module's own tables, a step reads only its children, its tensors and its forward hooks.
 _UNUSED = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}
 _UNUSED -= {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
-_ATTENTION = "transformers.integrations.sdpa_attention"
 
 
 class Watch:
@@ -49,7 +50,7 @@ class Watch:
         _require_idle(hooks)
         for module in modules:
             _require_plain(module)
-        code = [*map(_code, dict.fromkeys(map(type, modules))), _attention_code(model)]
+        code = [*map(_code, dict.fromkeys(map(type, modules))), _chosen_code(model)]
         read = [(type(module), self._read(vars(module))) for module in modules]
         self.settings = _modes(self.device), code, self._package_globals(), read
         self.trains = any(module.training for module in modules)
@@ -170,17 +171,20 @@ def _code(cls: Any) -> Any:
     return _own_code(cls, "forward")
 
 
-def _attention_code(model: Any) -> Any:
-    """Flash attention counts the tokens on the host, and takes no mask for the spare room."""
-    name = model.config.get_text_config(decoder=True)._attn_implementation
-    if name != "sdpa":
-        if name not in ("eager", None):
-            raise Uncapturable(f"its attention is {name}")
-        return name
-    function = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS[name]
-    if home_of(function) != _ATTENTION:
-        raise Uncapturable("sdpa has been replaced")
-    return _own_code(sys.modules[_ATTENTION], function.__name__)
+def _chosen_code(model: Any) -> list[Any]:
+    """The functions that the config picks from Transformers' tables.
+
+    Flash attention counts the tokens on the host, and takes no mask for the spare room.
+    """
+    config = model.config.get_text_config(decoder=True)
+    attention, experts = config._attn_implementation, config._experts_implementation
+    if attention not in ("sdpa", "eager", None):
+        raise Uncapturable(f"its attention is {attention}")
+    functions = ALL_ATTENTION_FUNCTIONS.get(attention), ALL_EXPERTS_FUNCTIONS.get(experts)
+    for function in filter(None, functions):
+        if not home_of(function).startswith("transformers."):
+            raise Uncapturable("its function for attention or experts has been replaced")
+    return [_own_code(sys.modules[home_of(f)], f.__name__) for f in filter(None, functions)]
 
 
 def _own_code(owner: Any, name: str) -> Any:

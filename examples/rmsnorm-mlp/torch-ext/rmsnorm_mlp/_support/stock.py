@@ -5,7 +5,6 @@ The test runs at every call. If it fails, the stock code runs, with whatever has
 
 import functools
 import sys
-import threading
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any, Callable, NamedTuple, Optional, Union
@@ -38,16 +37,6 @@ class Stock(NamedTuple):
     hooks: tuple[Callable, ...] = ()  # the package's own, which it allows for
 
 
-class _Vouched(threading.local):
-    """Set during a call by a memo, which has found these things unchanged since their last test."""
-
-    def __init__(self) -> None:
-        self.passed: dict[int, Optional[Stock]] = {}  # by id, with None before one's first test
-
-
-vouched = _Vouched()
-
-
 def as_built(module: nn.Module, names: Iterable[str]) -> dict[str, Stock]:
     """For `Stock.skips`: these children, and theirs, keep the class and settings that they have.
 
@@ -67,18 +56,6 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
     `is_running` says that the kernel is the module's own `forward`, so its hooks have had their
     turn. A hooked or replaced child is ordinary. Any other difference warns once.
     """
-    if is_dynamo_compiling():
-        return _passes(thing, stock, is_running)
-    passed, key = vouched.passed, id(thing)
-    if passed.get(key) is stock:
-        return True
-    verdict = _passes(thing, stock, is_running)
-    if verdict and key in passed:
-        passed[key] = stock
-    return verdict
-
-
-def _passes(thing: Any, stock: Stock, is_running: bool) -> bool:
     kind, settings, skips, methods, copied, hooks = stock
     if _len_torch_function_stack() and is_intercepted():
         return fall_back("a torch function mode is active")

@@ -11,7 +11,6 @@ import hashlib
 import inspect
 import sys
 import textwrap
-from collections.abc import Iterable
 from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Optional
@@ -56,12 +55,6 @@ def code_of(owner: Any, names: tuple[str, ...]) -> Code:
     return code
 
 
-def merged(found: Iterable[Code]) -> Code:
-    """As one value, for a memo to keep."""
-    places = {place: None for code in found for place in zip(code.owners, code.names)}
-    return _as_found([*places], None, None)
-
-
 def traced_code_of(owner: Any, names: tuple[str, ...]) -> tuple[tuple[str, ...], Optional[str]]:
     """`code_of`'s `methods` and `replaced`, in a way that `torch.compile` can trace."""
     methods, replaced, paths = _as_constants(owner, names)
@@ -93,10 +86,6 @@ def _follow(root: Any, entries: tuple[str, ...]) -> Code:
             replaced = replaced or f"{owner.__name__}.{name}"
         elif _is_worth_reading(layers[-1]):
             places += [place for place in _calls(layers[-1], root) if place not in places]
-    return _as_found(places, root, replaced)
-
-
-def _as_found(places: list[Place], root: Any, replaced: Optional[str]) -> Code:
     owners, names = zip(*places)
     methods = tuple(name for owner, name in places if owner is root and name != "forward")
     return Code(owners, names, [*map(getattr, owners, names)], methods, replaced)
@@ -110,7 +99,7 @@ def _definitions(owner: Any, name: str) -> list[Place]:
 
 def _is_worth_reading(function: Any) -> bool:
     """The model's code is, and the `forward` of one of torch's modules."""
-    home = _home(function)
+    home = home_of(function)
     is_models = home.startswith("transformers") and not home.startswith("transformers.utils")
     return is_models or (home.startswith("torch.") and function.__name__ == "forward")
 
@@ -120,7 +109,7 @@ def _calls(function: Any, root: Any) -> dict[Place, None]:
     found = []
     for node in ast.walk(ast.Module(_body(function), [])):
         if isinstance(node, ast.Name):
-            found.append((sys.modules[_home(function)], node.id))
+            found.append((sys.modules[home_of(function)], node.id))
         elif isinstance(node, ast.Attribute):
             owner = ast.unparse(node.value)
             if owner == "self" or owner.startswith("super("):
@@ -152,20 +141,20 @@ def _unwrapped(function: Any) -> list[Any]:
         function = type(function).forward
     function = function.__func__ if inspect.ismethod(function) else function
     inner = getattr(function, "__wrapped__", None)
-    if inner is None and _home(function).startswith("kernels."):  # a function, made a module
+    if inner is None and home_of(function).startswith("kernels."):  # a function, made a module
         inner = inspect.getclosurevars(function).nonlocals.get("func")
     return [function] if inner is None else [function, *_unwrapped(inner)]
 
 
 def _is_original(layers: list[Any], owner: Any, name: str) -> bool:
     """Whether the function is a library's, and was written to be this one."""
-    function, home = layers[-1], _home(layers[-1])
+    function, home = layers[-1], home_of(layers[-1])
     if not _are_from_libraries(layers):
         return False
     if home.startswith(_PACKAGE):  # a Layout's method
         return True
     if function.__name__ != name:
-        is_as_module = _home(layers[0]).startswith("kernels.") and owner.__name__ == "Func"
+        is_as_module = home_of(layers[0]).startswith("kernels.") and owner.__name__ == "Func"
         return is_as_module or function.__qualname__ == _ALIASES.get(name)
     if isinstance(owner, ModuleType):  # one model's function in place of another's isn't
         is_same_model = home.split(".")[:3] == owner.__name__.split(".")[:3]
@@ -175,20 +164,20 @@ def _is_original(layers: list[Any], owner: Any, name: str) -> bool:
 
 
 def _are_from_libraries(layers: list[Any]) -> bool:
-    *wrappers, function = homes = [_home(layer).partition(".")[0] for layer in layers]
+    *wrappers, function = homes = [home_of(layer).partition(".")[0] for layer in layers]
     # Anyone can wrap a function in `torch.no_grad()`, so its source has to show the decorator.
     if "torch" in wrappers and function != "torch" and "@torch." not in _source(layers[-1]):
         return False
     return all(home in _LIBRARIES for home in homes)
 
 
-def _home(function: Any) -> str:
+def home_of(function: Any) -> str:
     """The name of the module whose file defines it. Empty if there is none."""
     if type(function) is FunctionType:
         scope = function.__globals__
         return scope["__name__"] if function.__code__.co_filename == scope.get("__file__") else ""
     if type(function) is type(functools.cache(len)):
-        return _home(function.__wrapped__)
+        return home_of(function.__wrapped__)
     is_builtin = type(function) in (type(torch.rsqrt), type(torch.Tensor.rsqrt))
     return "torch" if is_builtin else ""
 

@@ -232,12 +232,14 @@ def project_tiles(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """For a matmul that takes less time than the host does to call cuBLAS.
+    """For a batch of new tokens, or a matmul that takes less time than a call of cuBLAS.
 
     `wide_ptr` gets the values before the activation, which the backward pass reads. The weights of
     gate and up have to be aligned to 16 bytes.
     """
+    take_turn(OVERLAP)
     across = tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N) + tl.cdiv(N3, BLOCK_N)
     tile = tl.program_id(0) % across
     m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]

@@ -13,8 +13,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._support.launch import Launch, are_aligned, cdiv, processor_count
-from .._support.projection import ABSENT, Projection, flatten, unflatten
-from .._support.runtime import called_at_each_replay, is_dispatch_observed
+from .._support.projection import ABSENT, Projection, flatten
+from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
 from .matmul_kernels import project_few, project_many, project_row, project_tiles
 from .reference import Steps
@@ -44,7 +44,7 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
     if gated and x.element_size() == 2:
         n = sum(_sizes(layers)) // 2
         if tuning.fills_the_card(rows, n, k, x.get_device()):
-            return _persistent(x, activation, n, *flatten(layers))
+            return _persistent(x, layers, activation, n)
     # `project_tiles` gains where cuBLAS would take several calls.
     takes_calls = residual is not None or activation is not None or len(layers) > 1
     wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
@@ -126,10 +126,8 @@ def _from_cublas(x: Tensor, layers: Layers, activation: Optional[str], gated: bo
     return y if activation is None else activation_kernel.forward(y, None, activation, gated)
 
 
-@called_at_each_replay  # since a descriptor holds an address
-def _persistent(x: Tensor, activation: Optional[str], n: int, *weights: Any) -> Tensor:
+def _persistent(x: Tensor, layers: Layers, activation: Optional[str], n: int) -> Tensor:
     """One TMA descriptor spans gate and up, wherever they lie. With two, it takes 30% longer."""
-    layers = unflatten(weights)
     apart = _apart(layers)
     is_aligned = are_aligned([x, *(layer.weight for layer in layers)])
     if not (is_aligned and 0 < abs(apart) < 2**39):  # the limit on a descriptor's stride
@@ -202,9 +200,8 @@ def _rows_plan(
     device: int,
 ) -> Optional[Plan]:
     n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
-    if rows <= tuning.FEW_ROWS:
-        tile = tuning.few_settings(n, k, gated, device)
-        return _plan(project_few, sizes, gated, **variant, **tile) if tile else None
+    if rows <= tuning.FEW_ROWS and (tile := tuning.few_settings(n, k, gated, device)):
+        return _plan(project_few, sizes, gated, **variant, **tile)
     tile = tuning.tile_settings(rows, n, k, gated, device)
     if tile is None:
         return None

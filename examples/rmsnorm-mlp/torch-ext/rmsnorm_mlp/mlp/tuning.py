@@ -11,6 +11,7 @@ from .._support.backend import INTERPRETED
 from .._support.launch import cdiv, is_hopper, processor_count
 
 FEW_ROWS = 16  # that `project_few` takes
+BATCH_ROWS = 64  # up to which a matmul only streams its weights, as for a batch of new tokens
 MANY_ROWS = 1024  # with fewer, a matmul may take small tiles
 MANY = {"BLOCK": 128, "BLOCK_K": 64, "BAND": 16, "num_warps": 8, "num_stages": 4}
 # In a wider model, fusing the activation saves little, and cuBLAS is faster at the power limit.
@@ -38,7 +39,7 @@ def row_settings(n: int, k: int, gated: bool) -> dict[str, int]:
 
 
 def few_settings(n: int, k: int, gated: bool, device: int) -> Optional[dict[str, int]]:
-    """Settings for up to 16 rows, or None where cuBLAS is faster."""
+    """Settings for up to 16 rows, or None where another kernel is faster."""
     if INTERPRETED:
         return {"BLOCK_N": 64, "BLOCK_K": 128 if gated else 32, "SPLIT": 1 if gated else 4}
     if not is_hopper(device) or k % 16:
@@ -56,9 +57,11 @@ def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Option
     """Settings for a matmul that is shorter than a call of cuBLAS takes the host. Else None."""
     if not (INTERPRETED or is_hopper(device)) or n % 16 or k % 64 or min(n, k) < 128:
         return None
+    columns, processors = n * (1 + gated), processor_count(device)
+    if rows <= BATCH_ROWS and k % 128 == 0 and columns * k < 2**31:
+        return _streaming_settings(columns, k, gated, processors)
     if rows < MANY_ROWS and k > 4096:  # cuBLAS is faster for such long sums
         return None
-    columns, processors = n * (1 + gated), processor_count(device)
     waves = cdiv(cdiv(rows, 128) * cdiv(columns, 256), processors)
     is_full = rows * columns >= 0.85 * waves * processors * 128 * 256
     # A gated matmul also saves the activation's launch, so it may be twice as long.
@@ -69,7 +72,23 @@ def tile_settings(rows: int, n: int, k: int, gated: bool, device: int) -> Option
         depth = 128 if small_waves == 1 and k % 128 == 0 else 64
         return {"BLOCK_M": 64, "BLOCK_N": 64 // (1 + gated), "BLOCK_K": depth, "num_stages": 4}
     block = (256 if is_full else 128) // (1 + gated)
-    return {"BLOCK_M": 128, "BLOCK_N": block, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+    tile = {"BLOCK_M": 128, "BLOCK_N": block, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+    return {**tile, "OVERLAP": False}  # which makes a long prefill slower
+
+
+def _streaming_settings(
+    columns: int, k: int, gated: bool, processors: int
+) -> Optional[dict[str, int]]:
+    """One row of tiles, as narrow as it takes to give each SM some weights to read."""
+    if INTERPRETED or columns > 128 * processors:
+        block, stages = 128, 4
+    elif columns > 32 * processors:
+        block, stages = 64, 6 if columns <= 64 * processors else 3
+    else:
+        block, stages = 32, 8 if k >= 4096 else 4
+    if k > 4096 and cdiv(columns, block) < 0.7 * processors:  # cuBLAS splits the sum among SMs
+        return None
+    return {"BLOCK_M": 64, "BLOCK_N": block // (1 + gated), "BLOCK_K": 128, "num_stages": stages}
 
 
 def fills_the_card(rows: int, n: int, k: int, device: int) -> bool:

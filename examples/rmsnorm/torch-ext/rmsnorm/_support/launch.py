@@ -39,13 +39,13 @@ class Launch:
     The kernel takes tensors or their descriptors, then scalars, then constants. On NVIDIA, a call
     like an earlier one skips Triton's dispatch and runs the compiled code directly. That is fastest
     if the scalars are annotated and the integers are listed in `do_not_specialize`.
-    A constant named `OVERLAP` is set here: see `take_turn`.
+    A constant named `OVERLAP` is set here, unless it is given: see `take_turn`.
     """
 
     def __init__(self, kernel: Any, **settings: Any) -> None:
         self.kernel = kernel
         self.settings = settings
-        self.overlaps = "OVERLAP" in kernel.arg_names
+        self.overlaps = "OVERLAP" in kernel.arg_names and "OVERLAP" not in settings
         if self.overlaps:
             settings["OVERLAP"] = False
         self.constants = [settings[name] for name in kernel.arg_names if name in settings]

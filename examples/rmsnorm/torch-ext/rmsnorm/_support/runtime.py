@@ -24,19 +24,6 @@ class _Recording(threading.local):
 recording = _Recording()
 
 
-def called_at_each_replay(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A tape calls it, and doesn't record its steps. Its results' shapes must not vary."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or recording.recorder is None:
-            return function(*args, **kwargs)
-        return recording.recorder.outside(function, args, kwargs, seen=True)
-
-    vars(call)["step"] = call  # a wrapper gets a copy of this, but isn't the same function
-    return call
-
-
 def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
     """Whether the kernel can take these tensors. If not, it warns once, except on a CPU."""
     if x.is_cpu and not backend.INTERPRETED:
