@@ -32,7 +32,7 @@ class Sizes:
     batch: int = 4
     sequence: int = 2048
     prompt: int = 16
-    generated: int = 64
+    generated: int = 32
     cached: int = 128  # in a static cache with room for twice as many
     generated_static: int = 256  # enough that the prompt, which isn't compiled, counts for little
 

@@ -247,6 +247,17 @@ def test_threads_decode_and_sample_while_others_capture():
 
 
 @pytest.mark.gpu
+def test_a_graph_outlives_the_workspaces_that_torch_compile_frees():
+    model = tiny(hidden_size=1024, vocab_size=151_936, attention_bias=True).bfloat16()
+    wanted = generate(model, **prompt(1))
+    compiled = torch.compile(torch.mm, mode="reduce-overhead")
+    for _ in range(3):
+        compiled(*torch.ones(2, 8, 8, device=DEVICE))
+    torch.cuda.empty_cache()
+    assert generate(model, **prompt(1)).equal(wanted) and model.decode_graph.replays == 9
+
+
+@pytest.mark.gpu
 def test_a_trainer_gets_its_memory_back():
     model = tiny(head_dim=128, num_attention_heads=8, num_key_value_heads=8, vocab_size=150_000)
     with eagerly(model):

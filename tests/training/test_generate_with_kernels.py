@@ -3,6 +3,7 @@
 import copy
 import sys
 from contextlib import nullcontext
+from importlib.util import find_spec
 from threading import Thread
 
 import pytest
@@ -71,9 +72,10 @@ def test_an_edit_that_reads_a_global_is_not_frozen(both, monkeypatch):
     assert not after.allclose(before)
 
 
+@pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
 @pytest.mark.parametrize("lora", [False, True])
 def test_grpos_rollouts(both, lora, tmp_path):
-    trl = pytest.importorskip("trl")
+    import trl
     from datasets import Dataset
     from peft import LoraConfig
 

@@ -11,6 +11,7 @@ import torch
 
 # Held during a capture, and by whatever draws random numbers beside one: see `_spare_generator`.
 CAPTURING = threading.RLock()
+_pinning: dict[Any, Any] = {}  # by stream: see `_pinned_workspaces`
 
 
 class Uncapturable(Exception):
@@ -39,37 +40,73 @@ class Graphs:
             return self.record(work, draws=draws)
 
     def record(self, work: Callable[[], None], *, draws: bool) -> Callable[[], None]:
-        """`torch.cuda.graph` would wait for the device, and empty the allocator's cache."""
-        graph, device = torch.cuda.CUDAGraph(), self.stream.device
-        with torch.cuda.stream(_capturing_stream(self.stream)):
-            torch.cuda.current_blas_handle()  # so that its workspace isn't made in the pool
-            pool = self.latest.pool() if self.latest else torch.cuda.graph_pool_handle()
+        device = self.stream.device
+        with torch.cuda.device(device):
+            torch.cuda.current_blas_handle()  # which can't be made during a capture
+        with torch.cuda.stream(_capturing_stream(self.stream)), _pinned_workspaces(self.stream):
             before = torch.cuda.memory_reserved(device)
-            with _spare_generator(device, wanted=not draws):
-                _begin(graph, pool)
-            try:
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-            except BaseException:
-                self.latest, self.nbytes = None, 0
-                _recover(device, pool)
-                raise
-            self.latest = graph
+            self.latest = _captured(work, device, self.latest, draws=draws)
             self.nbytes += max(0, torch.cuda.memory_reserved(device) - before)
-        return graph.replay
+        return self.latest.replay
 
 
 @functools.cache
 def _capturing_stream(stream: Any) -> Any:
-    """One for each stream that replays, since cuBLAS has a workspace for each."""
+    """One for each stream that replays, since cuBLAS has workspaces for each."""
     return torch.cuda.Stream(stream.device, priority=-1)
 
 
-def _begin(graph: Any, pool: Any = None) -> None:
-    with torch.inference_mode(False):  # a replay writes to the generator's tensors, in any mode
+@contextmanager
+def _pinned_workspaces(stream: Any) -> Iterator[None]:
+    """Have cuBLAS allocate its workspaces in a pool that is never given up.
+
+    A graph holds their addresses. But `torch.compile` frees them, and so may dropping any graph.
+    """
+
+    def multiply() -> None:
+        x = torch.empty(16, 16, dtype=torch.half, device=stream.device)
+        torch.addmm(x[0], x.mm(x), x)
+
+    graph = _captured(multiply, stream.device, _pinning.get(stream), draws=False)
+    try:
+        yield
+    finally:
+        _pinning[stream] = graph  # which drops the last one, so not before
+
+
+def _captured(work: Callable[[], Any], device: torch.device, beside: Any, *, draws: bool) -> Any:
+    """A graph in the pool of the graph `beside`, if there is one.
+
+    `torch.cuda.graph` would wait for the device, and empty the allocator's cache.
+    """
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle() if beside is None else beside.pool()
+    # A replay writes to tensors of the generator's that are made here, and may be in another mode.
+    with _spare_generator(device, wanted=not draws), torch.inference_mode(False):
         graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    except BaseException:
+        # Torch's allocator and its generator may still think that it is capturing.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        if draws:
+            _reset_generator(device)
+        raise
+    return graph
+
+
+def _reset_generator(device: torch.device) -> None:
+    """Only a capture that succeeds does so."""
+    graph, anything = torch.cuda.CUDAGraph(), torch.empty(1, device=device)
+    with torch.inference_mode(False):
+        graph.capture_begin(capture_error_mode="thread_local")
+    anything.zero_()
+    graph.capture_end()
 
 
 @contextmanager
@@ -99,14 +136,3 @@ def _spare_generator(device: torch.device, *, wanted: bool) -> Iterator[None]:
         yield
     finally:
         generator.graphsafe_set_state(own)
-
-
-def _recover(device: torch.device, pool: Any) -> None:
-    """After a failure, Torch's allocator and its generator may still think that it is capturing."""
-    with suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(device.index, pool)
-        torch._C._cuda_releasePool(device.index, pool)
-    graph, anything = torch.cuda.CUDAGraph(), torch.empty(1, device=device)
-    _begin(graph)
-    anything.zero_()
-    graph.capture_end()
