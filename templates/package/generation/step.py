@@ -12,9 +12,9 @@ from .cache import FixedCache, Room, bytes_needed, length_of, outline, require_p
 from .graph import Graphs, Uncapturable
 from .watch import SCALARS
 
-# Of the 256 MiB that may stay held between calls, the rest is for cuBLAS's workspace.
-MOST_BYTES, MOST_STEPS = 208 * 2**20, 4
-LARGEST_KEPT = 160 * 2**20  # a step's cache, which leaves room for its logits and temporaries
+# Of the 256 MiB that may stay held between calls, the rest is for cuBLAS and for rounding.
+MOST_BYTES, MOST_STEPS = 176 * 2**20, 4
+LARGEST_KEPT = 128 * 2**20  # a step's cache, which leaves room for its logits and temporaries
 AHEAD = 256  # tokens. A larger room needs a new capture, which takes as long as twenty steps
 FEWEST_STEPS = 4  # that are worth a capture
 
@@ -73,7 +73,7 @@ class Step:
         """Without a graph, or into one."""
         self.fixed.begin_step()
         for padded in self.padding.values():
-            padded.index_fill_(1, self.fixed.counts[:1], 1)
+            padded.scatter_(1, self.fixed.counts[:1].expand(len(padded), 1), 1)
         outputs = model(**self.inputs, **self.padding, cache=self.fixed.cache)
         self.fixed.end_step()
         if self.logits is None:
