@@ -4,11 +4,12 @@
                             [--gpu] [--jobs N] [--again] [--table FILE]
 
 GROUP is causal, masked-lm, seq2seq, image-text or audio. NAME is `twin` (only build one), `norm`,
-`fusion`, `optimize` (all that it would choose) or any recipe of `kernelgen new`. Each attempt
-passes its checks, is refused with a reason, or is broken. The checks run under Triton's
-interpreter, or with `--gpu` on the card. Attempts that the results file has are skipped, so a
-stopped sweep resumes; `--again` repeats those that didn't pass. Results files are joined with
-`cat`, and the later line wins. `--table` tries nothing: it writes the page for the file.
+`fusion`, `optimize` (all that it would choose), `generate` (the decoder layer's CUDA graph) or any
+recipe of `kernelgen new`. Each attempt passes its checks, is refused with a reason, or is broken.
+The checks run under Triton's interpreter, or with `--gpu` on the card. Attempts that the results
+file has are skipped, so a stopped sweep resumes; `--again` repeats those that didn't pass. Results
+files are joined with `cat`, and the later line wins. `--table` tries nothing: it writes the page
+for the file.
 """
 
 import argparse
@@ -117,6 +118,8 @@ def sweep_type(checks: Sequence[str], kind: str, names: Sequence[str]) -> Row:
             row[name] = attempt(
                 facts, checks, lambda empty: choose_kernels(empty, train=False, timed=False)[0]
             )
+        elif name == "generate":
+            row[name] = _new(facts, ["generate"], "decoder-layer")
         elif name != "twin":
             row[name] = _new(facts, checks, name)
     signal.alarm(0)
@@ -189,6 +192,8 @@ def attempt(facts: Facts, checks: Sequence[str], fill: Callable[[Draft], Draft])
             return "broken", one_line(error)
     needed = CHECKS.get(written, ["logits"])  # these may not be skipped
     for result in results:
+        if checks == ["generate"] and result.status == "skipped":
+            return "refused", result.detail
         if result.status == "failed" or (result.status != "passed" and result.name in needed):
             return "broken", f"{result.name}: {result.detail}"
     return "passed", written
@@ -207,7 +212,7 @@ def main() -> int:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("results", type=Path)
     parser.add_argument("types", nargs="*", default=["causal"])
-    known = ["twin", "norm", "fusion", "optimize"]
+    known = ["twin", "norm", "fusion", "optimize", "generate"]
     known += [r.name for r in recipes() if r.command == "new" and not r.last_resort]
     parser.add_argument("--try", dest="names", action="append", choices=known)
     parser.add_argument("--only", action="append", help="checks or groups, in place of the usual")

@@ -35,6 +35,7 @@ GROUPS = {
 TITLES = {
     "optimize": "`optimize`",
     "decoder-layer": "Decoder layer",
+    "generate": "`generate` in a graph",
     "moe-experts": "Experts",
     "fused-loss": "Fused loss",
     "attention": "Attention",
@@ -53,6 +54,7 @@ What kernelgen does with the model types of Transformers {version}, each at its 
   `model` group for the others. `chain` is a composed forward with no Triton body.
 - **refused**: nothing was written, for the reason given. **broken**: something was, and a check
   failed, or couldn't judge it because the stock twin disagrees with itself.
+- For `generate`, **refused** means that the model decodes eagerly, with stock's results.
 - An empty cell wasn't tried. "Checked on" names the release of kernelgen where it is an older one.
 
 To write this page again (add `--gpu` to check on the card):

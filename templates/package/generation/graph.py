@@ -3,6 +3,7 @@
 import functools
 import gc
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Callable, Optional
@@ -85,11 +86,12 @@ def _captured(work: Callable[[], Any], device: torch.device, beside: Any, *, dra
     with _spare_generator(device, wanted=not draws), torch.inference_mode(False):
         graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
-        try:
-            work()
-        finally:
-            graph.capture_end()
+        work()
+        graph.capture_end()
     except BaseException:
+        with suppress(RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the graph is empty
+            graph.capture_end()
         # Torch's allocator and its generator may still think that it is capturing.
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(device.index, pool)

@@ -51,6 +51,7 @@ class Loop:
 
         self.model, self.status, self.shelf = model, status, status.shelf
         self.watch: Any = None
+        self.outputs: Any = None  # the same object for every token of one step
         self.is_eager = False  # for the rest of the call
         self.may_change = not all(map(_is_stock, callbacks))
         self.samples, self.surprises = config.do_sample, 0
@@ -109,7 +110,6 @@ class Loop:
             if self.watch is None or not self.watch.holds():
                 self.watch = Watch(self.model)
             self.step = self.shelf.take(self.model, self.watch.settings, inputs, self.steps_left)
-            self.outputs = None
         elif self.step.replay is None:
             self._capture(self.step)
         return self.step
@@ -124,9 +124,8 @@ class Loop:
         try:
             step.replay = step.graphs.capture(lambda: step.run(self.model), draws=step.draws)
         except Exception as error:  # a step that waits for the host can raise anything
-            while error.__context__ is not None and isinstance(error.__context__, Exception):
-                error = error.__context__
-            reason = f"its step can't be captured ({str(error).strip().partition(chr(10))[0]})"
+            cause = str(error).strip().partition("\n")[0]
+            reason = f"its step can't be captured ({cause})"
             self.shelf.note_failure(step, reason)
             fall_back(f"generate is eager, since {reason}")
             raise Uncapturable(reason) from None

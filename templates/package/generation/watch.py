@@ -48,57 +48,63 @@ class Watch:
         modules = [*model.modules()]
         hooks = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
         _require_idle(hooks)
+        # One flat list: thousands of nested ones would keep the garbage collector busy.
+        self.settings = [_modes(self.device), _chosen_code(model), self._package_globals()]
+        self.settings += map(_code, dict.fromkeys(map(type, modules)))
         for module in modules:
             _require_plain(module)
-        code = [*map(_code, dict.fromkeys(map(type, modules))), _chosen_code(model)]
-        read = [(type(module), self._read(vars(module))) for module in modules]
-        self.settings = _modes(self.device), code, self._package_globals(), read
+            self.settings.append(type(module))
+            self._read(vars(module))
         self.trains = any(module.training for module in modules)
-        self.tables += hooks
+        self.empty = [table for table in (*self.tables, *hooks) if not table]
+        self.tables = [*filter(None, (*self.tables, *hooks))]
         self.copies = [table.copy() for table in self.tables]
         self.addresses = [*map(Tensor.data_ptr, self.tensors)]
 
     def holds(self) -> bool:
         """Whether nothing has changed since. It is much quicker than a new `Watch`."""
         try:
-            is_same = self.tables == self.copies
+            is_same = self.tables == self.copies and not any(self.empty)
         except (RuntimeError, ValueError):  # an attribute has become another tensor or array
             return False
         return is_same and [*map(Tensor.data_ptr, self.tensors)] == self.addresses
 
-    def _read(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            self.tables.append(value)
-            return [
-                (name, item if type(item) in SCALARS else self._read(item))
-                for name, item in value.items()
-                if name not in _UNUSED
-            ]
-        if isinstance(value, nn.Module):
-            return type(value)
-        if isinstance(value, Tensor):
-            return self._read_tensor(value)
-        if isinstance(value, (list, set, tuple)):
-            self.tables += [] if isinstance(value, tuple) else [value]
-            return [item if type(item) in SCALARS else self._read(item) for item in value]
-        if _holds_settings(value) and id(value) not in self.seen:
+    def _read(self, value: Any) -> None:
+        if isinstance(value, (dict, list, set, tuple)):
+            if not isinstance(value, tuple):
+                self.tables.append(value)
+            self.settings.append(len(value))
+            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(item) in SCALARS:
+                    self.settings += (name, item)
+                elif name not in _UNUSED:
+                    self.settings.append(name)
+                    self._read(item)
+        elif isinstance(value, Tensor):
+            self._read_tensor(value)
+        elif isinstance(value, nn.Module):
+            self.settings.append(type(value))
+        elif _holds_settings(value) and id(value) not in self.seen:
             self.seen.add(id(value))
-            return self._read(vars(value))
-        function = getattr(value, "__func__", value)
-        if inspect.isfunction(function):
-            return function.__code__
-        return value if inspect.isbuiltin(value) or isinstance(value, Enum) else type(value)
+            self._read(vars(value))
+        elif inspect.isfunction(function := getattr(value, "__func__", value)):
+            self.settings.append(function.__code__)
+        else:
+            is_constant = inspect.isbuiltin(value) or isinstance(value, Enum)
+            self.settings.append(value if is_constant else type(value))
 
-    def _read_tensor(self, tensor: Tensor) -> Any:
+    def _read_tensor(self, tensor: Tensor) -> None:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise Uncapturable(f"it has a weight that is a {type(tensor).__name__}")
-        if tensor.device != self.device:
-            if tensor.numel() > 1:
-                raise Uncapturable("its tensors are on several devices")
-            return tensor.tolist()  # a graph holds this as a number
-        self.tensors.append(tensor)
-        extras = None if type(tensor) in PLAIN else self._read(vars(tensor))  # such as scales
-        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), extras
+        if tensor.device == self.device:
+            self.tensors.append(tensor)
+            self.settings += (tensor.data_ptr(), tensor.dtype, *tensor.shape, *tensor.stride())
+        elif tensor.numel() > 1:
+            raise Uncapturable("its tensors are on several devices")
+        else:
+            self.settings.append(tensor.tolist())  # a graph holds this as a number
+        if type(tensor) not in PLAIN:
+            self._read(vars(tensor))  # such as a quantised weight's scales
 
     def _package_globals(self) -> list[Any]:
         """The package's owner may have edited it to read one."""
