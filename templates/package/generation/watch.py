@@ -48,11 +48,13 @@ class Watch:
         modules = [*model.modules()]
         hooks = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
         _require_idle(hooks)
-        # One flat list: thousands of nested ones would keep the garbage collector busy.
-        self.settings = [_modes(self.device), _chosen_code(model), self._package_globals()]
-        self.settings += map(_code, dict.fromkeys(map(type, modules)))
         for module in modules:
             _require_plain(module)
+        # One flat list: thousands of nested ones would keep the garbage collector busy.
+        self.settings: list[Any] = [_modes(self.device), _chosen_code(model)]
+        self.settings += self._package_globals()
+        self.settings += map(_code, dict.fromkeys(map(type, modules)))
+        for module in modules:
             self.settings.append(type(module))
             self._read(vars(module))
         self.trains = any(module.training for module in modules)
