@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .workflows.derive import derive
     from .workflows.doctor import doctor
     from .workflows.optimize import optimize
-    from .workflows.pretrained import from_pretrained
+    from .workflows.pretrained import from_pretrained, kernelize
     from .workflows.scan import scan
     from .workflows.update import update
 
@@ -27,6 +27,7 @@ _HOMES = {
     "doctor": "workflows.doctor",
     "from_pretrained": "workflows.pretrained",
     "fuse": "scaffold",
+    "kernelize": "workflows.pretrained",
     "new": "scaffold",
     "optimize": "workflows.optimize",
     "push": "publishing.push",
@@ -44,6 +45,7 @@ __all__ = [
     "doctor",
     "from_pretrained",
     "fuse",
+    "kernelize",
     "new",
     "optimize",
     "push",

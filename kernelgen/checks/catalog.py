@@ -31,6 +31,7 @@ GROUPS = {
         "loss",
         "sharded",
         "reload",
+        "kernelize",
         "save",
         "caveats",
         "real-weights",

@@ -12,6 +12,7 @@ from .errors import UsageError
 Key = str | tuple[tuple[str, str], ...]
 
 _PYTHON_BLOCK = re.compile(r"^```[ \t]*py(?:thon)?[ \t]*\n(.*?)^```", re.S | re.M | re.I)
+_ONE_LINE = re.compile(r"""get_kernel\(["'][^"']+["'], version=\d+,(?=[^()]*\)\.kernelize\()""")
 _REGISTER = "replace_kernel_forward_from_hub"
 
 
@@ -142,14 +143,15 @@ def entry_lines(use: Use, repo_id: str, version: int) -> list[str]:
 
 
 def with_repo(card: str, repo_id: str, version: int) -> str:
-    """`card` with its snippet pointing at this repo and version, and nothing else changed."""
+    """`card` with its snippets pointing at this repo and version, and nothing else changed."""
     code = find_snippet(card)
     if code is None:
         return card
     layers = "|".join(re.escape(use.layer) for use in read_uses(card))
     pointed = re.sub(rf"""(?<=["'])[\w.-]+/[\w.-]+(?=:(?:{layers})["'])""", repo_id, code)
     pointed = re.sub(r"""(["']version["']\s*:\s*)\d+""", rf"\g<1>{version}", pointed)
-    return with_snippet(card, pointed)
+    one_line = f"get_kernel({quoted(repo_id)}, version={version},"
+    return _ONE_LINE.sub(lambda _: one_line, with_snippet(card, pointed))
 
 
 def quoted(text: object) -> str:

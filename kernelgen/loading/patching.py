@@ -95,7 +95,7 @@ class LocalKernelConfig(KernelConfig):
                 f"Transformers can't load a kernel from a path with a colon: {package.root}",
                 "Move or rename the folder.",
             )
-        _import_without_bytecode(package)
+        import_without_bytecode(package)
         mapping = {use.key: f"{package.root}:{use.layer}" for use in package.uses}
         super().__init__(mapping, use_local_kernel=True)
         self.root, self.mode, self.keep_defaults = package.root, mode, keep_defaults
@@ -130,11 +130,11 @@ def _unknown_layer_name(key: str, names: set[str], model: nn.Module) -> str:
     )
 
 
-def _import_without_bytecode(package: Package) -> None:
+def import_without_bytecode(package: Package) -> Any:
     """The loader hashes a variant's folder, and fails if another rank writes there meanwhile."""
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        get_local_kernel(package.root)
+        return get_local_kernel(package.root)
     finally:
         sys.dont_write_bytecode = before
 

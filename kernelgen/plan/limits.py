@@ -1,14 +1,5 @@
 """Limits that stock Transformers imposes on a package, as the card words them."""
 
-PATCHES_STAY = (
-    "Stock Transformers keeps this package's class patches and conversion rules registered for "
-    "the rest of the process, so a later model gets them too, and may load wrongly. "
-    "Load one model a process, or use `kernelgen.from_pretrained`, which leaves nothing behind."
-)
-RECORDERS_CHANGE = (
-    "After a load through the stock `KernelConfig`, `output_hidden_states` and "
-    "`output_attentions` can come back empty for other models of the same class in the process."
-)
 NO_PICKLE = "A fused model can't be pickled: use `save_pretrained`."
 NO_QUANTISED_SAVE = (
     "A model that is quantised as it loads runs with these kernels, but doesn't save as a stock "
@@ -17,14 +8,15 @@ NO_QUANTISED_SAVE = (
 MERGED_NAMES = (
     "{parts} are merged into `{merged}`. PEFT silently skips LoRA targets with the old names: "
     "target `{merged}` or `all-linear`. Load an adapter that was trained on the stock model with "
-    "`kernelgen.from_pretrained(..., adapter=...)`, since PEFT drops its parts for those layers."
+    "`kernelgen.from_pretrained(..., adapter=...)`, since plain PEFT raises."
 )
 NOT_IN_TRAINING = (
     "`{layer}` is stateless, so with the stock `KernelConfig` it runs in `eval()` only: "
-    "`train()` goes back to the model's own code. `kernelgen.from_pretrained` runs it in both."
+    "`train()` goes back to the model's own code. `kernelize` and `kernelgen.from_pretrained` "
+    "run it in both."
 )
 MOVED = (
-    "Fused weights have new paths. PEFT doesn't find them for an adapter from the stock model, "
+    "Fused weights have new paths. PEFT raises for an adapter from the stock model, "
     "which `kernelgen.from_pretrained(..., adapter=...)` loads whole. `Trainer` spares any path "
     "with a norm's name from weight decay: to set that, override `get_decay_parameter_names`."
 )
@@ -41,8 +33,6 @@ FUSED_MODULES = (
     "gated-mlp --keep-projections` and `kernelgen new rmsnorm --stateless`."
 )
 FUSION = (
-    PATCHES_STAY,
-    RECORDERS_CHANGE,
     FUSED_MODULES,
     NEW_NAMES,
     NO_PICKLE,

@@ -9,6 +9,7 @@ from ..core.paths import PACKAGE_TEMPLATE
 from .python import formatted
 
 SUPPORT = "_support"
+_ALWAYS = [f"{SUPPORT}/{name}.py" for name in ("__init__", "adoption", "loading")]
 
 
 def bodies(layers: str, own_files: Mapping[str, str], backend: str) -> dict[str, str]:
@@ -18,7 +19,7 @@ def bodies(layers: str, own_files: Mapping[str, str], backend: str) -> dict[str,
     """
     available = available_files(own_files, backend)
     wanted = imported_files("layers.py", layers)
-    shipped = with_their_imports([f"{SUPPORT}/__init__.py", *wanted], available)
+    shipped = with_their_imports([*_ALWAYS, *wanted], available)
     if backend == "cuda":
         native = tuple(f"{path.partition('/')[0]}/cuda/" for path in shipped)
         shipped |= {path: text for path, text in available.items() if path.startswith(native)}

@@ -20,7 +20,7 @@ from ..plan.spec import KernelSpec
 from .bodies import SUPPORT, bodies
 from .markdown import add_items
 from .python import merge_layers, tidy
-from .snippet import with_uses
+from .snippet import with_kernels_table, with_one_line, with_uses
 from .tree import Settings
 
 _HEADER = '''"""The layers that Transformers loads.
@@ -56,6 +56,9 @@ def add_kernel(
 
     general, inherited = build.unwrap()["general"], default_repos(facts.skeleton.model)
     card = with_uses(read("CARD.md"), uses, general, settings, facts.source.auto_class, inherited)
+    card = with_one_line(card, is_first=len(uses) == 1, moves=bool(spec.rules))
+    if (front := f"{package}/__init__.py") in files:
+        edited[front] = with_kernels_table(read(front), uses)
     card = add_items(card, "Kernels", [f"`{spec.layer}` {spec.summary}"])
     edited["CARD.md"] = add_items(card, "Limits", spec.limits)
     if "README.md" in files:

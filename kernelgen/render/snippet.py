@@ -11,6 +11,7 @@ from ..core.card import (
     entry_lines,
     find_mapping,
     find_snippet,
+    quoted,
     read_uses,
     registration_lines,
     with_repo,
@@ -55,6 +56,37 @@ def with_uses(
             code = _with_entry(code, entry, min(later, default=None))
             card = with_snippet(card, _with_registration(code, use))
     return card
+
+
+_ONE_LINE = """
+Or, for a model that is loaded already, such as a trainer's or a `SentenceTransformer`:
+
+```python
+from kernels import get_kernel
+
+get_kernel({}, version={}, trust_remote_code=True).kernelize(model)
+```
+"""
+
+
+def with_one_line(card: str, *, is_first: bool, moves: bool) -> str:
+    """The card shows `kernelize` after its snippet, until a kernel that `moves` weights joins."""
+    code = str(find_snippet(card))
+    repo_id, version = _source_of(code, "", 1)
+    text = _ONE_LINE.format(quoted(repo_id), version)
+    if moves:
+        return card.replace(text, "")
+    return card.replace(f"{code}```\n", f"{code}```\n{text}", 1) if is_first else card
+
+
+def with_kernels_table(source: str, uses: Sequence[Use]) -> str:
+    """The package's `__init__.py`, with `uses` as its `KERNELS`."""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "KERNELS":
+            start, end = _span(source, node)
+            table = {use.key: use.layer for use in uses}
+            return source[:start] + formatted(f"KERNELS = {table!r}").rstrip() + source[end:]
+    return source
 
 
 def _source_of(code: str, repo_id: str, version: int) -> tuple[str, int]:

@@ -1,22 +1,30 @@
-"""`kernelgen.from_pretrained`: a model with a package's kernels, on any device."""
+"""`from_pretrained` and `kernelize`: a model with a package's kernels, on any device."""
 
+import copy
 import logging
 import re
 import shlex
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from kernels import get_local_kernel
+from torch import nn
+from transformers import PreTrainedModel
 
 from ..compare.checkpoints import unloaded
 from ..compare.proof import try_on_twin
+from ..core.card import find_snippet
 from ..core.errors import KernelgenError, Refused, UsageError
 from ..core.project import StrPath, read_text
 from ..loading.adapters import apply_adapter, read_adapter
 from ..loading.arguments import PLACEMENT, model_to_load
 from ..loading.package import Package, open_package
-from ..loading.patching import load_with_kernels, load_without_kernels, own_refusal
+from ..loading.patching import (
+    import_without_bytecode,
+    load_with_kernels,
+    load_without_kernels,
+    own_refusal,
+)
 from ..model import ModelSource, build_twin, dump_config
 from ..model.quiet import quietly
 from ..model.skeleton import true_size_model
@@ -62,6 +70,40 @@ def from_pretrained(
     return (loaded, info) if wants_info else loaded
 
 
+def kernelize(
+    model: Any,
+    kernel: StrPath | None = None,
+    *,
+    kernel_version: int | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Give a loaded model the kernels of a project, a folder of builds or a Hub repo, in place.
+
+    `model` may hold the model, as a `PeftModel` or a pipeline does. It is returned. If the kernels
+    don't fit it, or move weights, they are refused and it stays as it was.
+    """
+    package = open_package(kernel, version=kernel_version, trust_remote_code=trust_remote_code)
+    module = import_without_bytecode(package)
+    if not hasattr(module, "kernelize"):
+        raise Refused("This package has no `kernelize`.", "If it is yours, run `kernelgen update`.")
+    holder = model if isinstance(model, nn.Module) else getattr(model, "model", None)
+    inside = holder.modules() if isinstance(holder, nn.Module) else ()
+    found = next((part for part in inside if isinstance(part, PreTrainedModel)), None)
+    if found is None:
+        raise UsageError(f"A {type(model).__name__} holds no model of Transformers.")
+    name = found.name_or_path or type(found).__name__
+    source = ModelSource(name, copy.deepcopy(found.config), type(found), type(found).__name__, None)
+    if fault := _fault_on_twin(package, source):
+        raise _misfit(source, fault)
+    try:
+        return module.kernelize(model)
+    except ValueError as error:
+        if fault := own_refusal(error):
+            raise _misfit(source, fault) from None
+        snippet = find_snippet(package.card) if "KernelConfig" in str(error) else None
+        raise Refused(str(error), snippet or "") from None
+
+
 def _load_stock(source: ModelSource, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return load_without_kernels(
         source.model_class, source.checkpoint, output_loading_info=True, **arguments
@@ -85,6 +127,8 @@ def _load_if_it_fits(
     except ValueError as error:
         if fault := own_refusal(error):
             raise _misfit(source, fault) from None
+        if str(error).startswith("The checkpoint has no weight for"):
+            raise Refused(str(error)) from None
         raise
     if info["unexpected_keys"] and hasattr(loaded, "peft_config"):
         raise Refused(
@@ -94,8 +138,6 @@ def _load_if_it_fits(
         )
     if info["missing_keys"] and info["unexpected_keys"]:
         _require_stock_keys(source, arguments, info)
-    if info["missing_keys"]:
-        _warn_of_new_weights(source, loaded, info["missing_keys"])
     return loaded, info
 
 
@@ -113,25 +155,6 @@ def _require_stock_keys(
             f"checkpoint's {keys['unexpected'][0]} unused.",
             f"Find out why: kernelgen check --model {shlex.quote(source.name)}",
         )
-
-
-def _warn_of_new_weights(source: ModelSource, loaded: Any, missing: Iterable[str]) -> None:
-    """Transformers fills a new weight by its module's class, and reverses only rules that ran."""
-    stock = true_size_model(source)
-    stock_keys = stock.state_dict()
-    for key in sorted(missing):
-        owner = key.rpartition(".")[0]
-        if key not in stock_keys or not isinstance(
-            loaded.get_submodule(owner), type(stock.get_submodule(owner))
-        ):
-            log.warning(
-                "%s has no weight for %s, which belongs to a kernel. It may start at another value "
-                "than in the stock model, and be saved under another name. "
-                "Load and save the model once without kernels, and use that copy.",
-                source.name,
-                key,
-            )
-            return
 
 
 def _fault_on_twin(package: Package, source: ModelSource) -> str | None:

@@ -139,6 +139,8 @@ FAULTS = [
     fault("layer-counts-its-calls", "generate", "ran eagerly(.|\n)*from step to step",
           (LAYERS, "residual = hidden_states", '@; self.calls = vars(self).get("calls", 0) + 1'),
           project=LAYER),
+    fault("kernelize-lacks-a-layer", "kernelize", "nothing that these kernels replace",
+          ("__init__.py", "KERNELS = {", "KERNELS = {} and {"), project=LAYER),
     fault("dot-in-tf32", "forward", "2x3 tokens(.|\n)*ieee",
           (PROJECTION, "x.element_size() != 2", "x.element_size() > 4"), project=FUSION),
     fault("large-batch-path", "float16", "20x31 tokens",

@@ -16,12 +16,11 @@ def without(case, part, folder, **more):
     return Case(folder, case.project)
 
 
-def test_a_checkpoint_with_another_head_loads_and_passes_the_check(cases, tmp_path, caplog):
+def test_a_checkpoint_with_another_head_loads_and_passes_the_check(cases, tmp_path):
     case = without(cases("fused"), "lm_head", tmp_path, **{"score.weight": torch.ones(2, 32)})
     model, info = case.from_pretrained(output_loading_info=True)
     assert (info["missing_keys"], info["unexpected_keys"]) == ({"lm_head.weight"}, {"score.weight"})
     assert_close(model.model(TOKENS)[0], case.stock().model(TOKENS)[0])
-    assert "belongs to a kernel" not in caplog.text
     (result,) = kernelgen.check(case.project, model=str(tmp_path), only=["real-weights"]).checks
     assert result.status == "passed", result.detail
 
@@ -35,16 +34,14 @@ def test_a_rule_that_loses_a_weight_is_refused(tmp_path):
         case.from_pretrained()
 
 
-def test_a_moved_weight_that_is_missing_is_named_and_the_advice_works(cases, tmp_path, caplog):
+def test_a_moved_weight_that_is_missing_is_named_and_the_advice_works(cases, tmp_path):
     case = without(cases("fused"), "down_proj", tmp_path / "partial")
-    case.from_pretrained()
-    assert "post_attention_layernorm.down_proj.weight, which belongs to a kernel" in caplog.text
-    caplog.clear()
+    with pytest.raises(kernelgen.KernelgenError, match=r"norm\.down_proj\.weight, which belongs"):
+        case.from_pretrained()
     stock = case.stock()
     stock.save_pretrained(tmp_path / "whole")
     model = Case(tmp_path / "whole", case.project).from_pretrained()
     assert_close(model(TOKENS).logits, stock(TOKENS).logits)
-    assert "belongs to a kernel" not in caplog.text
 
 
 @pytest.mark.thorough
@@ -57,7 +54,7 @@ def test_a_moved_weight_that_is_missing_is_named_and_the_advice_works(cases, tmp
     ],
 )
 def test_the_default_package_fills_a_missing_norm_as_stock_does(
-    model_type, changes, start, tmp_path, caplog
+    model_type, changes, start, tmp_path
 ):
     checkpoint = write_checkpoint(tmp_path / "model", model_type, **changes)
     case = without(write_default_package(checkpoint, tmp_path / "layer"), "norm", tmp_path / "part")
@@ -65,4 +62,3 @@ def test_the_default_package_fills_a_missing_norm_as_stock_does(
     assert type(ours.model.norm).__qualname__.endswith("Layout")
     assert ours.model.norm.weight.eq(start).all()
     torch.testing.assert_close(ours.state_dict(), case.stock().state_dict(), rtol=0, atol=0)
-    assert "belongs to a kernel" not in caplog.text

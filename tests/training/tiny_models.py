@@ -1,14 +1,19 @@
 """Small checkpoints with every parameter random, and the packages that are written for them."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from kernels import Mode
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.utils import kernel_config
 
 import kernelgen
+from kernelgen.compat.triton import intercepting_launches
+from kernelgen.core.card import find_snippet, with_repo
 from kernelgen.loading.package import open_package
 from kernelgen.loading.patching import load_with_kernels
 from kernelgen.scaffold.destination import ProjectOptions, find_destination
@@ -77,8 +82,9 @@ def write_default_package(checkpoint, out, train=False):
 
 
 def write_case(name, root):
-    if name == "layer":
-        return write_default_package(write_checkpoint(root / "model", "qwen3"), root / name)
+    if name in ("layer", "trains"):
+        checkpoint = write_checkpoint(root / "model", "qwen3")
+        return write_default_package(checkpoint, root / name, train=name == "trains")
     where = {"model": root / "model", "out": root / name}
     if name == "biased":  # and with an MLP that two ranks can't share evenly
         biases = {"mlp_bias": True, "attention_bias": True, "intermediate_size": 45}
@@ -95,6 +101,27 @@ def write_case(name, root):
         kernelgen.fuse(NORM_AND_MLP, keep_projections=name == "kept", **where)
     kernelgen.build(where["out"])
     return Case(where["model"], where["out"])
+
+
+def card_config(monkeypatch, case):
+    """The `KernelConfig` of the card's own snippet. The CPU stands in for a GPU."""
+    devices = [*kernel_config.KERNELS_SUPPORTED_DEVICE_TYPES, "cpu"]
+    monkeypatch.setattr(kernel_config, "KERNELS_SUPPORTED_DEVICE_TYPES", devices)
+    repo, scope = f"tests/{case.project.parent.name}-{case.project.name}", {}
+    monkeypatch.setenv("LOCAL_KERNELS", f"{repo}={case.project}", prepend=":")
+    snippet = find_snippet(with_repo((case.project / "CARD.md").read_text(), repo, 1))
+    exec(snippet.partition("model = ")[0], scope)
+    return scope["kernel_config"]
+
+
+@contextmanager
+def launches():
+    """The names of the kernels that Triton's interpreter runs in the block."""
+    if torch.cuda.is_available():
+        pytest.skip("for the interpreter")
+    names = []
+    with intercepting_launches(lambda kernel, _, __, run: names.append(kernel.__name__) or run()):
+        yield names
 
 
 @torch.no_grad()

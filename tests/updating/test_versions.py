@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "2d4149b3a4314b79",
+    "0.3.0": "4b82ad88c1b2158e",
 }
 
 

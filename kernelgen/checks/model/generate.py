@@ -23,12 +23,13 @@ _CAUSE = (
 def run(subject: Subject) -> str:
     twin = subject.models.twin
     if not graphing.generates(twin):
-        raise Skipped("This model doesn't generate text.")
+        return "This model doesn't generate text."
     if not hasattr(subject.models.kernel, "decode_graph"):
         kernels = subject.package.project.kernels if subject.package.project else ()
         has_layer = any(kernel.recipe == "decoder-layer" for kernel in kernels)
-        reason = has_layer and graphing.why_eager(twin)
-        raise Skipped(f"It runs eagerly: {reason or 'the package has no CUDA graph for it'}.")
+        if reason := has_layer and graphing.why_eager(twin):
+            raise Skipped(f"It runs eagerly: {reason}.")
+        return "The package leaves decoding to the model."
 
     short = graphing.with_short_windows(twin)
     models = subject.models if short is twin else Models(subject, short)

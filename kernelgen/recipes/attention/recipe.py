@@ -87,7 +87,7 @@ def _spec(
             "description": stock_as_code(assumed, skips, carried.fingerprint),
         },
         rules=rules.require_for_class(facts, cls, local),
-        limits=(limits.PATCHES_STAY, limits.RECORDERS_CHANGE, *merged),
+        limits=tuple(merged),
     )
 
 

@@ -65,7 +65,7 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, found: Layer
     init = None if request.stateless else _init_of(cls)
     local = rules_for(stock, request)
     untrained = [] if init else [limits.NOT_IN_TRAINING.format(layer=layer)]
-    stated = [*untrained] or [limits.PATCHES_STAY]
+    stated = [*untrained]
     copied = None if code.is_importable(cls) else copy_of(cls)
     stated += [_COPIED.format(stock=cls.__name__)] * bool(copied)
     stated += [limits.NEW_NAMES] * bool(local)

@@ -9,7 +9,6 @@ from typing import Any
 
 from ...core.card import Use
 from ...core.errors import UsageError
-from ...plan import limits
 from ...plan.compiling import compile_flag
 from ...plan.facts import Facts, is_torch_class
 from ...plan.graphing import generates, why_eager
@@ -64,7 +63,6 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
             "imports": sorted({line for method in methods for line in method.imports}),
             "from_transformers": sorted({*from_transformers, methods[0].stock_import}),
         },
-        limits=(limits.PATCHES_STAY,),
     )
 
 

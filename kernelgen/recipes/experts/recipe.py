@@ -8,7 +8,6 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ...core.card import Use
 from ...core.errors import UsageError
-from ...plan import limits
 from ...plan.assumptions import relied_on
 from ...plan.facts import Facts
 from ...plan.launches import in_bfloat16, launches, stock_launches
@@ -69,7 +68,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         recipe.name,
         summary,
         context,
-        limits=(limits.PATCHES_STAY, STOCK_EXPERTS),
+        limits=(STOCK_EXPERTS,),
         notes=(QUANTISED,) if facts.quantised else (),
         own_files=_gate_files(experts, context["gate_file"]),
     )

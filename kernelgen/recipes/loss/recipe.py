@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ...core.card import Use
 from ...core.errors import Refused, UsageError
-from ...plan import limits
 from ...plan.facts import Facts
 from ...plan.probing import NoMatch
 from ...plan.spec import KernelSpec, Recipe, Request
@@ -19,8 +18,7 @@ LIMITS = (
     "or `modules_to_save`), quantised, offloaded, hooked or sharded on its own, and when the model "
     "has a `loss_function` that you set.",
     "A trainer that computes the loss itself bypasses the fused one: `Trainer` with label "
-    "smoothing or `compute_loss_func`, and any that calls the backbone, like TRL's `chunked_nll`.",
-    "A bare backbone, from `AutoModel`, doesn't load with the loss's entry in the mapping.",
+    "smoothing or `compute_loss_func`, and all of TRL's, which have a chunked loss of their own.",
 )
 
 
@@ -54,7 +52,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             "hidden": hidden,
             "vocabulary": vocabulary,
         },
-        limits=(limits.PATCHES_STAY, *LIMITS),
+        limits=LIMITS,
     )
 
 

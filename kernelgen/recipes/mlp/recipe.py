@@ -55,13 +55,12 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
             rules=merges,
             context={**context, "first": (MERGED,)},
             limits=(
-                limits.PATCHES_STAY,
                 limits.NEW_NAMES,
                 limits.NO_QUANTISED_SAVE,
                 limits.merged_names(mlp.first, MERGED),
             ),
         )
-    yield replace(spec, limits=(limits.PATCHES_STAY,))
+    yield replace(spec, limits=())
 
 
 def _match(facts: Facts, cls: Any) -> tuple[Mlp, InitSignature]:

@@ -53,7 +53,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         # Llama's variant is so common that its package uses the generic key, `RMSNorm`.
         common = norm.cast_first and not (norm.offset or norm.centered or norm.bias)
         use = Use(facts.key_for(cls, *["RMSNorm"] * common), layer)
-        with_layout = replace(spec, use=use, limits=(limits.PATCHES_STAY,))
+        with_layout = replace(spec, use=use)
         if request.stock_names and is_importable(cls):
             # Transformers goes by a module's class to fill a weight that the checkpoint lacks.
             base = f"from {cls.__module__} import {cls.__name__}"
@@ -69,7 +69,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
                 with_layout,
                 rules=moves,
                 context={**context, **layout, "weight": "scale"},
-                limits=(limits.PATCHES_STAY, limits.NEW_NAMES),
+                limits=(limits.NEW_NAMES,),
             )
         yield replace(with_layout, context={**context, **layout, "weight": norm.weight})
 

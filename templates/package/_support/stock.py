@@ -64,6 +64,8 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
     cls, state = type(thing), thing.__dict__
     if not (kind is cls or kind is None or kind == stock_class(thing).__name__):
         return False
+    if is_switched_off(state):
+        return False
     if not is_running and not _is_bare(thing, state, hooks):
         return False
     if not has_own_code(cls, methods, state):
@@ -119,6 +121,11 @@ def has_own_code(owner: Any, names: tuple[str, ...] = ("forward",), instance: An
         if name in instance:
             replaced = f"{owner.__name__}.{name}"
     return not replaced or fall_back(f"{replaced} has been replaced")
+
+
+def is_switched_off(state: dict[str, Any]) -> bool:
+    """Whether the module with these attributes is in a model whose `use_kernels` is False."""
+    return "_switch" in state and "forward" not in state["_switch"].__dict__
 
 
 def stock_class(module: Any) -> Any:

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import nn
 
-_PACKAGE = __name__.rsplit(".", 2)[0]
-_LIBRARIES = ("torch", "transformers", "transformers_modules", "kernels", _PACKAGE.split(".")[0])
+PACKAGE = __name__.rsplit(".", 2)[0]
+_LIBRARIES = ("torch", "transformers", "transformers_modules", "kernels", PACKAGE.split(".")[0])
 # Functions that a library keeps under another name than it defined them with.
 _ALIASES = {
     "_apply_gate": "_default_apply_gate",
@@ -151,7 +151,7 @@ def _is_original(layers: list[Any], owner: Any, name: str) -> bool:
     function, home = layers[-1], home_of(layers[-1])
     if not _are_from_libraries(layers):
         return False
-    if home.startswith(_PACKAGE):  # a Layout's method
+    if home.startswith(PACKAGE):  # a Layout's method
         return True
     if function.__name__ != name:
         is_as_module = home_of(layers[0]).startswith("kernels.") and owner.__name__ == "Func"

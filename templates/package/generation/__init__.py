@@ -74,6 +74,8 @@ class DecodeGraph:
             if type(model)._valid_auto_compile_criteria(model, model_kwargs, config):
                 self.reason = "Transformers compiles a model that has a static cache"
                 return True
+            if model.kernel_config is not None and not model.use_kernels:
+                raise Uncapturable("use_kernels is False")
             if not self.enabled:
                 raise Uncapturable("decode_graph.enabled is False")
             return Loop(model, self, caller)

@@ -15,11 +15,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .._support.runtime import PLAIN, is_dispatch_observed, is_transforming
 from .._support.stock import is_intercepted
-from .._support.stock_code import code_of, home_of
+from .._support.stock_code import PACKAGE, code_of, home_of
 from .graph import Uncapturable
 
 SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device}
-_PACKAGE = __name__.partition(".generation")[0]
 # Their modules and wrappers keep no state but their attributes, which are watched.
 _LIBRARIES = {"peft", "bitsandbytes", "compressed_tensors", "trl", "kernels"}
 _WRAPPERS = ("torch.amp.", "accelerate.utils.operations", "transformers.utils.")
@@ -110,7 +109,7 @@ class Watch:
 
     def _package_globals(self) -> list[Any]:
         """The package's owner may have edited it to read one."""
-        tables = [vars(m) for name, m in [*sys.modules.items()] if name.startswith(_PACKAGE)]
+        tables = [vars(m) for name, m in [*sys.modules.items()] if name.startswith(PACKAGE)]
         self.tables += tables
         return [pair for table in tables for pair in table.items() if type(pair[1]) in SCALARS]
 
@@ -164,7 +163,7 @@ def _is_known(home: str) -> bool:
     top = home.partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None)
     is_kernel = file is not None and Path(file).with_name("metadata.json").exists()
-    return top in _LIBRARIES or is_kernel or top == _PACKAGE.partition(".")[0]
+    return top in _LIBRARIES or is_kernel or top == PACKAGE.partition(".")[0]
 
 
 def _code(cls: Any) -> Any:
@@ -172,7 +171,7 @@ def _code(cls: Any) -> Any:
     if cls.forward is nn.Module.forward:  # it only holds others
         return None
     home = home_of(inspect.unwrap(cls.forward))
-    if not home.startswith(("torch.", "transformers.", _PACKAGE)):
+    if not home.startswith(("torch.", "transformers.", PACKAGE)):
         if not _is_known(home):
             raise Uncapturable(f"{cls.__name__} has code from outside the libraries")
         return cls.forward

@@ -11,11 +11,10 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
-from .._support.holders import for_each_model, is_model
-from .._support.layout_base import copy_output_recorders
+from .._support.holders import for_each_model
 from .._support.projection import LINEAR
 from .._support.runtime import fall_back, is_transforming
-from .._support.stock import Stock, is_stock
+from .._support.stock import Stock, is_stock, is_switched_off
 from .deferred import Deferred, HeadInput
 from .late import late_logits
 
@@ -24,42 +23,40 @@ _LOSSES = "transformers.loss.loss_utils"
 _STOCK_LOSSES = [Stock(f"{_LOSSES}.{name}") for name in ("ForCausalLMLoss", "ForMaskedLMLoss")]
 
 
-def add_loss(backbone: nn.Module, loss: nn.Module) -> nn.Module:
+def add_loss(backbone: nn.Module, loss: Any) -> nn.Module:
     """Give `loss` to the model that comes to hold `backbone`, as its child `fused_loss`."""
-    waiting = [loss]
 
     def join(model: Any) -> None:
-        for inner in filter(is_model, (model, *backbone.modules())):
-            copy_output_recorders(inner)
-        if waiting and not hasattr(model, "fused_loss"):
-            _install(model, waiting.pop())
+        def post_init() -> None:  # a model builds its head after its backbone, and then calls this
+            del model.post_init
+            model.post_init()
+            _hook(model)
 
+        if waiting and not hasattr(model, "fused_loss"):
+            model.fused_loss, model.post_init = waiting.pop(), post_init
+
+    waiting, loss.enabled = [loss], True
     for_each_model(backbone, join)
     return backbone
 
 
-def _install(model: Any, loss: Any) -> None:
-    model.fused_loss = loss
-    loss.enabled = True
-    arguments = list(inspect.signature(model.forward).parameters)
-    if "labels" not in arguments:
-        return
-    loss.labels_position = arguments.index("labels")
+def add_loss_to_loaded(model: Any, loss: Any) -> None:
+    model.fused_loss, loss.enabled = loss, True
+    _hook(model)
 
-    def post_init() -> None:  # a model builds its head after its backbone, and then calls this
-        del model.post_init
-        model.post_init()
-        if (head := model.get_output_embeddings()) is not None:
-            head.register_forward_pre_hook(_before_head)
-            model.register_forward_pre_hook(_before_model, with_kwargs=True)
-            model.register_forward_hook(_after_model, prepend=True, always_call=True)
 
-    model.post_init = post_init
+def _hook(model: Any) -> None:
+    arguments = list(inspect.signature(type(model).forward).parameters)[1:]
+    if "labels" in arguments and (head := model.get_output_embeddings()) is not None:
+        model.fused_loss.labels_position = arguments.index("labels")
+        head.register_forward_pre_hook(_before_head)
+        model.register_forward_pre_hook(_before_model, with_kwargs=True)
+        model.register_forward_hook(_after_model, prepend=True, always_call=True)
 
 
 def _before_model(model: Any, args: tuple, kwargs: dict) -> None:
     loss, _step.head = model.fused_loss, None
-    if not (model.training and loss.enabled) or is_transforming():
+    if not (model.training and loss.enabled) or is_switched_off(loss.__dict__) or is_transforming():
         return
     position = loss.labels_position
     if (args[position] if position < len(args) else kwargs.get("labels")) is None:

@@ -1,3 +1,22 @@
-from . import layers
+from typing import Any
 
-__all__ = ["layers"]
+from . import layers
+from ._support.adoption import adopt
+from ._support.loading import clean_up_after_loads
+
+__all__ = ["kernelize", "layers"]
+
+# What each class in layers.py replaces, as in the card's `KernelConfig`.
+KERNELS = {
+    (
+        ("RMSNorm", "model.layers.*.post_attention_layernorm"),
+        ("MLP", "model.layers.*.mlp"),
+    ): "RMSNormMLP"
+}
+
+clean_up_after_loads(layers)
+
+
+def kernelize(model: Any) -> Any:
+    """Give these kernels to a model that is loaded already, in place. Returns it."""
+    return adopt(model, layers, KERNELS)

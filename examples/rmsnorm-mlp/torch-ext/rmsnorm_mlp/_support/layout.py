@@ -9,7 +9,6 @@ from torch import nn
 
 from .assumptions import require_values
 from .holders import Holder, for_each_holder, is_model
-from .layout_base import copy_output_recorders
 from .rule_registry import register_once
 from .stock_names import Move, accept_stock_names, moves_of
 
@@ -55,7 +54,6 @@ def join_model(layout: nn.Module, *, fusion: bool = False) -> None:
         if is_model(model):
             _keep_whole(model, type(holders[0].module if fusion else layout))
             _move_plan(model.config, moves_of(layout))
-            copy_output_recorders(model)
             if rules := getattr(layout, "conversion_mapping", ()):
                 models = [module for module, _ in holders if is_model(module)]
                 registered[:] = register_once(rules, models, undo=registered, inside=inside)

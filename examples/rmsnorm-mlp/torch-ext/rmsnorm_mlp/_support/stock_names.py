@@ -5,6 +5,8 @@ adds `load_state_dict`, which is how `Trainer` resumes, and an inner model's `sa
 """
 
 import functools
+from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -79,6 +81,19 @@ def _convert(
                 _join(state, dict(zip(keys, held)), moved, missing, errors)
             elif len(keys) == 1 and keys[0] in state:  # a Layout further in moves it again
                 state[moved] = state.pop(keys[0])
+    errors += [*_under_moved_layers(moves, [key for key in foreign if key in state], own)][:1]
+
+
+def _under_moved_layers(moves: list[Move], leftover: list[str], own: dict) -> Iterator[str]:
+    """PEFT loads an adapter with `strict=False`, so it would drop these with only a warning."""
+    layers = {f"{source.rpartition('.')[0]}." for move in moves for source in move.sources} - {"."}
+    for key, layer in product(leftover, sorted(layers)):
+        stem, found, rest = key.partition(layer)
+        if "." in rest and not any(name.startswith(stem + found) for name in own):
+            yield (
+                f"{key} is for a layer that a kernel has moved. To load an adapter of the stock "
+                "model, use kernelgen.from_pretrained(..., adapter=...), or merge it first."
+            )
 
 
 def _join(

@@ -34,7 +34,10 @@ def row_settings(n: int, k: int, gated: bool) -> dict[str, int]:
     if k % 2048 == 0:
         return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8 if gated else 4}
     if gated:
-        return {"BLOCK_N": 1, "BLOCK_K": 512, "num_warps": 2}
+        rows = 2 if k % 512 == 0 else 4
+        return {"BLOCK_N": rows, "BLOCK_K": 1024 // rows, "num_warps": 1}
+    if k > 4096:
+        return {"BLOCK_N": 1, "BLOCK_K": 4096, "num_warps": 8}
     return {"BLOCK_N": 2, "BLOCK_K": 1024, "num_warps": 4}
 
 

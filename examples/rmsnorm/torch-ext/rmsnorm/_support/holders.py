@@ -73,6 +73,23 @@ def for_each_model(layout: nn.Module, visit: Callable[[Any], None]) -> None:
     for_each_holder(layout, visit_models)
 
 
+def announce(model: nn.Module) -> None:
+    """Make the visits for Layouts that have been put into a model that is built already."""
+    modules = dict(model.named_modules())
+    for path, layout in modules.items():
+        watch = _by_layout.pop(layout, None)
+        while watch is not None and path:
+            path, _, name = path.rpartition(".")
+            watch.add(modules[path], name)
+    stop_listening()
+
+
+def stop_listening() -> None:
+    _by_outermost.clear()
+    while _torch_hooks:
+        _torch_hooks.pop().remove()
+
+
 def _on_registration(parent: nn.Module, name: str, child: Optional[nn.Module]) -> None:
     # A model may have filled a ModuleList after attaching it, so look at its other children too.
     earlier = list(parent.named_children()) if is_model(parent) else []
@@ -93,9 +110,7 @@ def _on_state_dict(layout: nn.Module, prefix: str, *_: Any) -> None:
     watch = _by_layout.pop(layout, None)
     if watch is None:
         return
-    _by_outermost.clear()
-    while _torch_hooks:
-        _torch_hooks.pop().remove()
+    stop_listening()
     if not watch.has_model and prefix.count(".") > len(watch.holders):
         raise RuntimeError(
             f"{type(layout).__name__} at {prefix[:-1]} didn't find its model as that was built, so "
