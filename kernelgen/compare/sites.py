@@ -51,7 +51,8 @@ def find_sites(kernel: nn.Module, stock: nn.Module, uses: Collection[Use]) -> li
     for path, function, found in places:
         naming = [use for use in uses if use.layer == found.repo.layer_name]
         choices = [Site(use, path, found.module, function) for use in naming]
-        sites.append(next((site for site in choices if _key_fits(site, stock)), choices[0]))
+        if choices:  # or else it is no kernel, such as the package's switch
+            sites.append(next((site for site in choices if _key_fits(site, stock)), choices[0]))
     return sites
 
 

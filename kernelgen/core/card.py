@@ -12,7 +12,7 @@ from .errors import UsageError
 Key = str | tuple[tuple[str, str], ...]
 
 _PYTHON_BLOCK = re.compile(r"^```[ \t]*py(?:thon)?[ \t]*\n(.*?)^```", re.S | re.M | re.I)
-_ONE_LINE = re.compile(r"""get_kernel\(["'][^"']+["'], version=\d+,(?=[^()]*\)\.kernelize\()""")
+_ONE_LINE = re.compile(r'(get_kernel\(\s*)"[^"]+"(,\s*version=)\d+(?=[^()]*\)\.kernelize\()')
 _REGISTER = "replace_kernel_forward_from_hub"
 
 
@@ -150,8 +150,8 @@ def with_repo(card: str, repo_id: str, version: int) -> str:
     layers = "|".join(re.escape(use.layer) for use in read_uses(card))
     pointed = re.sub(rf"""(?<=["'])[\w.-]+/[\w.-]+(?=:(?:{layers})["'])""", repo_id, code)
     pointed = re.sub(r"""(["']version["']\s*:\s*)\d+""", rf"\g<1>{version}", pointed)
-    one_line = f"get_kernel({quoted(repo_id)}, version={version},"
-    return _ONE_LINE.sub(lambda _: one_line, with_snippet(card, pointed))
+    card = with_snippet(card, pointed)
+    return _ONE_LINE.sub(lambda found: f"{found[1]}{quoted(repo_id)}{found[2]}{version}", card)
 
 
 def quoted(text: object) -> str:

@@ -58,25 +58,22 @@ def with_uses(
     return card
 
 
-_ONE_LINE = """
-Or, for a model that is loaded already, such as a trainer's or a `SentenceTransformer`:
-
-```python
-from kernels import get_kernel
-
-get_kernel({}, version={}, trust_remote_code=True).kernelize(model)
-```
-"""
+_LOADED = "Or, for a model that is loaded already, such as a trainer's or a `SentenceTransformer`:"
 
 
 def with_one_line(card: str, *, is_first: bool, moves: bool) -> str:
     """The card shows `kernelize` after its snippet, until a kernel that `moves` weights joins."""
+    if moves:
+        return re.sub(rf"\n{re.escape(_LOADED)}\n\n```python\n[^`]*```\n", "", card)
+    if not is_first:
+        return card
     code = str(find_snippet(card))
     repo_id, version = _source_of(code, "", 1)
-    text = _ONE_LINE.format(quoted(repo_id), version)
-    if moves:
-        return card.replace(text, "")
-    return card.replace(f"{code}```\n", f"{code}```\n{text}", 1) if is_first else card
+    line = formatted(
+        "from kernels import get_kernel\n\n"
+        f"get_kernel({quoted(repo_id)}, version={version}, trust_remote_code=True).kernelize(model)"
+    )
+    return card.replace(f"{code}```\n", f"{code}```\n\n{_LOADED}\n\n```python\n{line}```\n", 1)
 
 
 def with_kernels_table(source: str, uses: Sequence[Use]) -> str:

@@ -186,6 +186,7 @@ def test_a_model_is_freed_without_the_collector():
     model = tiny()
     generate(model, **SAMPLED)
     alive = weakref.ref(model.lm_head.weight), weakref.ref(model.decode_graph.shelf.steps[0])
+    gc.collect()  # the stand-in for a graph leaves cycles
     gc.disable()
     try:
         del model

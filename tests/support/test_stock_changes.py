@@ -9,11 +9,9 @@ import warnings
 
 import pytest
 import torch
-from accuracy import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM, conversion_mapping, core_model_loading
 from transformers.models.olmo import modeling_olmo
-from transformers.monkey_patching import apply_patches, register_patch_mapping
-from transformers.utils.output_capturing import OutputRecorder
+from transformers.monkey_patching import apply_patches
 
 import kernelgen
 from kernelgen.loading.patching import isolated
@@ -109,17 +107,6 @@ def test_a_name_that_the_support_code_lacks_is_explained_too(
         patch.delattr(conversion_mapping, name)
         with pytest.raises(ImportError, match=rf"tested with Transformers 5\.27.*'{name}'"):
             modeling_olmo.OlmoForCausalLM(config("olmo"))
-
-
-def test_a_recorder_of_several_classes_survives_patching(written, import_layers, monkeypatch):
-    layout = import_layers(written("olmo", "attention")).FusedAttentionLayout
-    table = {"hidden_states": OutputRecorder((modeling_olmo.OlmoDecoderLayer, torch.nn.GRU))}
-    monkeypatch.setattr(modeling_olmo.OlmoPreTrainedModel, "_can_record_outputs", table)
-    register_patch_mapping({"OlmoAttention": layout})
-    model = AutoModelForCausalLM.from_config(config("olmo")).to(DEVICE)
-    assert "qkv_proj" in str(model)
-    tokens = torch.tensor([[1]], device=DEVICE)
-    assert len(model(tokens, output_hidden_states=True).hidden_states) == 3
 
 
 def test_without_transformers_a_package_imports_and_runs(rmsnorm_project, import_layers):

@@ -22,6 +22,7 @@ from tiny_models import (
 from transformers import AutoModel, AutoModelForSequenceClassification, pipeline
 
 import kernelgen
+from kernelgen.core.card import with_repo
 
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("drop-in")]
 
@@ -57,6 +58,16 @@ def test_it_matches_a_load_and_changes_no_other_model(cases, caplog):
     assert outline(kernelize(case, model)) == once
     model.use_kernels = False
     assert not step(model)[1] and step(kernelize(case, model))[1] == launched
+
+
+def test_the_cards_line_names_the_repo_that_it_is_pushed_to(cases, monkeypatch):
+    case = cases("layer")
+    card = with_repo((case.project / "CARD.md").read_text(), "tests/one-line", 3)
+    code = card.split("```python")[2].partition("```")[0]
+    assert 'get_kernel("tests/one-line", version=3,' in code
+    monkeypatch.setenv("LOCAL_KERNELS", f"tests/one-line={case.project}")
+    exec(code, {"model": (model := case.stock())})
+    assert step(model)[1]
 
 
 def test_an_adapter_and_a_hook_that_are_there_keep_working(cases):

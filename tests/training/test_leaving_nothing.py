@@ -15,8 +15,13 @@ from transformers import (
     modeling_utils,
 )
 from transformers.core_model_loading import WeightRenaming
-from transformers.models.qwen3.modeling_qwen3 import Qwen3PreTrainedModel
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3DecoderLayer,
+    Qwen3PreTrainedModel,
+    Qwen3RMSNorm,
+)
 from transformers.monkey_patching import get_patch_mapping, register_patch_mapping
+from transformers.utils.output_capturing import OutputRecorder
 
 import kernelgen
 from kernelgen.loading.patching import isolated
@@ -91,6 +96,21 @@ def test_two_packages_load_together_and_a_strangers_entries_stay(cases, monkeypa
     assert_close(logits(model), logits(first.stock()))
 
 
+def test_a_recorder_of_several_classes_still_records(cases, monkeypatch):
+    table = {"hidden_states": OutputRecorder((Qwen3DecoderLayer, nn.GRU))}
+    monkeypatch.setattr(Qwen3PreTrainedModel, "_can_record_outputs", table)
+    model = load(cases("replaced"), card_config(monkeypatch, cases("replaced")))
+    assert len(model(TOKENS, output_hidden_states=True).hidden_states) == 3
+
+
+def test_a_layout_of_an_unrelated_class_is_recorded(cases, monkeypatch):
+    monkeypatch.setattr(Qwen3PreTrainedModel, "_can_record_outputs", {"attentions": Qwen3RMSNorm})
+    stock = cases("replaced").stock()
+    model = load(cases("replaced"), card_config(monkeypatch, cases("replaced")))
+    assert model.model.norm._forward_hooks and not isinstance(model.model.norm, Qwen3RMSNorm)
+    assert stock.model._can_record_outputs == {"attentions": Qwen3RMSNorm}
+
+
 def test_a_bare_backbone_loads_with_the_loss_in_the_mapping(cases, monkeypatch):
     case = cases("trains")
     model = load(case, card_config(monkeypatch, case), AutoModel)
@@ -99,7 +119,7 @@ def test_a_bare_backbone_loads_with_the_loss_in_the_mapping(cases, monkeypatch):
     assert launched
 
 
-@pytest.mark.parametrize("name", ["trains", "fused", "replaced"])
+@pytest.mark.parametrize("name", ["trains", "fused", "replaced", "chain"])
 def test_use_kernels_is_a_switch_and_the_loader_is_quiet(cases, name, monkeypatch, caplog):
     def trained(model):
         with launches() as launched:

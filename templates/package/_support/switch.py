@@ -15,7 +15,7 @@ _DEVICES = ("cpu", "cuda", "rocm", "xpu", "mps")
 
 
 class Switch(nn.Module):
-    """A model's Layouts share one, as their `_switch`: see `is_switched_off`."""
+    """A model's Layouts and their children share one, as their `_switch`: see `is_switched_off`."""
 
     kernel_layer_name = f"{PACKAGE}.Switch"
 
@@ -54,7 +54,8 @@ def add_switch(model: Any) -> None:
     config.kernel_mapping[switch.kernel_layer_name] = everywhere(_On)
     for module in model.modules():
         if isinstance(module, LayoutBase) or type(module).__module__.startswith(PACKAGE):
-            vars(module)["_switch"] = switch
+            for part in module.modules():  # a derived kernel asks about the children
+                vars(part)["_switch"] = switch
 
     # An entry with no device leaves a layer as it is, without a warning at every `train()`.
     inherits = config.inherit_mapping and not config.use_local_kernel
