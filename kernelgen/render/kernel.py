@@ -56,9 +56,9 @@ def add_kernel(
 
     general, inherited = build.unwrap()["general"], default_repos(facts.skeleton.model)
     card = with_uses(read("CARD.md"), uses, general, settings, facts.source.auto_class, inherited)
-    card = with_one_line(card, is_first=len(uses) == 1, moves=bool(spec.rules))
-    if (front := f"{package}/__init__.py") in files:
+    if b"KERNELS = " in files.get(front := f"{package}/__init__.py", b""):  # not if it is replaced
         edited[front] = with_kernels_table(read(front), uses)
+        card = with_one_line(card, is_first=len(uses) == 1, moves=bool(spec.rules))
     card = add_items(card, "Kernels", [f"`{spec.layer}` {spec.summary}"])
     edited["CARD.md"] = add_items(card, "Limits", spec.limits)
     if "README.md" in files:

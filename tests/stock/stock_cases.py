@@ -62,7 +62,7 @@ def load(case, **options):
 
 @torch.no_grad()
 def decoded(model):
-    """The logits of a prompt, and of enough single tokens that a layer is replayed."""
+    """The logits of a prompt, and of enough single tokens that its steps are replayed."""
     tokens = TOKENS[:1].repeat(1, 2).to(DEVICE)
     outputs = [model.eval()(tokens[:, :2])]
     for index in range(2, 5):

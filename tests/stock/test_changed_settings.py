@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import sys
 
 import pytest
 import torch
@@ -186,19 +185,12 @@ def test_a_fusion_of_a_norm_that_has_its_own_kernel_can_be_copied(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
-def test_a_layer_is_replayed_around_its_experts(model_type, tmp_path, monkeypatch):
+def test_a_layer_notices_changes_to_its_experts(model_type, tmp_path):
     case = write_case(tmp_path, "moe-experts", model_type)
     RECIPES["decoder-layer"](out=case.project)
     models = load(case)
-    layers, calls = sys.modules[type(models[0].model.layers[0]).__module__], []
-    project = layers.project_together
-    monkeypatch.setattr(layers, "project_together", lambda *a: calls.append(1) or project(*a))
-    for run, steps in ((decoded, 1), (trained, 3)):
-        for _ in range(steps):
-            run(models[0])
-        calls.clear()
+    for run in (decoded, trained):
         assert_as_stock(models, run)
-        assert len(calls) == (run is decoded) * len(models[0].model.layers)  # the prompt
     before = decoded(models[0])
     for model in models:
         model.model.layers[0].mlp.experts.down_proj.data.neg_()

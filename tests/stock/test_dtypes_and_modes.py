@@ -114,7 +114,7 @@ def test_selective_checkpointing(written, recipe, policy):
             {"use_reentrant": False, "context_fn": contexts}
         )
     with launches() as ran:
-        for _ in range(5):  # enough that a layer would be replayed
+        for _ in range(5):  # enough that its steps would be replayed
             assert_as_stock(models, trained)
     assert ran
 

@@ -5,7 +5,9 @@ import logging
 
 import peft
 import pytest
-from tiny_models import TOKENS, assert_close, card_config, launches, logits, write_checkpoint
+from fixtures import released_project
+from kernels import Mode
+from tiny_models import TOKENS, Case, assert_close, card_config, launches, logits, write_checkpoint
 from torch import nn
 from transformers import (
     AutoModel,
@@ -24,6 +26,8 @@ from transformers.monkey_patching import get_patch_mapping, register_patch_mappi
 from transformers.utils.output_capturing import OutputRecorder
 
 import kernelgen
+from kernelgen.core.generator import fixes_since
+from kernelgen.core.project import open_project
 from kernelgen.loading.patching import isolated
 
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("drop-in")]
@@ -63,6 +67,17 @@ def test_a_later_model_is_stock_and_the_config_loads_again(cases, name, monkeypa
     assert_close(*(m(TOKENS, output_hidden_states=True).hidden_states for m in (model, stock)))
     model.save_pretrained(tmp_path / "saved")
     assert_close(case.stock(tmp_path / "saved").state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("released", [(1, "norm"), (2, "rmsnorm")])
+def test_update_brings_the_fix_to_a_released_project(cases, released, monkeypatch, tmp_path):
+    project = released_project(*released, tmp_path)
+    assert "later models in the process" in fixes_since(open_project(project).generator)[-1]
+    assert not kernelgen.update(project).conflicts
+    assert "rest of the process" not in " ".join((project / "CARD.md").read_text().split())
+    case, before = Case(cases("layer").checkpoint, kernelgen.build(project).root), process()
+    model = load(case, card_config(monkeypatch, case))
+    assert hasattr(model.model.norm, "scale") and process() == before
 
 
 @pytest.mark.parametrize("when", ["registering", "building", "loading"])
@@ -136,6 +151,14 @@ def test_use_kernels_is_a_switch_and_the_loader_is_quiet(cases, name, monkeypatc
             assert_close(found, wanted)
             assert bool(launched) == is_on and trained(other)[1]
     assert "No kernel mapping" not in caplog.text
+
+
+def test_the_switch_stays_on_in_the_mode_for_compiling(cases, monkeypatch):
+    mode = Mode.INFERENCE | Mode.TORCH_COMPILE
+    model = load(cases("layer"), card_config(monkeypatch, cases("layer")), kernels_mode=mode)
+    with launches() as launched:
+        model(TOKENS)
+    assert "heads_forward" in launched
 
 
 def test_a_stock_adapter_for_moved_layers_raises(cases, tmp_path):
