@@ -11,6 +11,7 @@ LAYERS, OP, KERNEL = "layers.py", "rms_norm/__init__.py", "rms_norm/kernel.py"
 ACTIVATION, PROJECTION = "mlp/activation_kernel.py", "mlp/projection_kernel.py"
 MATMUL = "mlp/matmul_kernels.py"
 ONE_TOKEN = "decoder/attention_kernel.py"
+NO_CLEANING = ("__init__.py", "clean_up_after_loads(layers)", "")
 FORWARD = "def forward(self, hidden_states: Tensor) -> Tensor:"
 NORM_CALL = "return rms_norm(hidden_states, self.scale, …"
 SAME_FORWARD = "forward = CustomRMSNorm.forward…"
@@ -76,7 +77,7 @@ FAULTS = [
           at_top("from transformers import Concatenate")),
     fault("layers-not-exported", "rules", "no `layers`",
           ("__init__.py", "from . import layers", "layers_ = None"),
-          ("__init__.py", "__all__ = …", "")),
+          ("__init__.py", "__all__ = …", ""), NO_CLEANING),
     fault("constant-on-the-layer", "rules", "member BLOCK",
           (LAYERS, "has_backward = True", "@\n    BLOCK = 1024")),
     fault("layout-without-forward", "rules", "returns None", (LAYERS, SAME_FORWARD, "")),
@@ -107,10 +108,11 @@ FAULTS = [
           (LAYERS, "super().__init__()",
            "@\n        open(f'{mlp.config.name_or_path}/model.safetensors').close()"),
           project=FUSION),
-    fault("rule-matches-its-own-result", "reload", "second load",
+    fault("rule-matches-its-own-result", "reload", "second load", NO_CLEANING,
           (LAYERS, '"norm.scale"', '"norm.norm.weight"'),
           (LAYERS, "self.scale = …", "self.norm = nn.RMSNorm(hidden_size)"),
           *[(LAYERS, "self.scale", "self.norm.weight")] * 2),
+    fault("patches-stay-registered", "caveats", "later in the same process", NO_CLEANING),
     fault("card-hides-a-limit", "caveats", "pickle", ("CARD.md", "pickle", "copie"),
           project=FUSION),
     # Falling back.

@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 from .layout_base import LayoutBase
-from .stock_names import moves_of
 from .switch import add_switch, layer_names
 
 
@@ -40,7 +39,8 @@ def expect_arrival(model: Any, layers: ModuleType) -> None:
 def _require_moved_weights(model: Any, missing: Iterable[str], unused: Iterable[str]) -> None:
     """Transformers fills a new weight by its module's class, and reverses only rules that ran."""
     layouts = {path: m for path, m in model.named_modules() if isinstance(m, LayoutBase)}
-    targets = tuple({move.target for layout in layouts.values() for move in moves_of(layout)})
+    rules = [rule for m in layouts.values() for rule in getattr(m, "conversion_mapping", ())]
+    targets = tuple({rule.target_patterns[0] for rule in rules})
     for key in sorted(missing):
         owner = layouts.get(key.rpartition(".")[0])
         is_moved = key.endswith(targets) or type(owner).__base__ is LayoutBase

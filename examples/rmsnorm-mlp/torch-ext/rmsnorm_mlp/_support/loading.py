@@ -70,6 +70,10 @@ class _Load:
             frame = frame.f_back
         return frame is None
 
+    def _is_loading(self, model: Any) -> bool:
+        """A model's `__init__` may load another."""
+        return self.caller is not None and self.caller.f_locals.get("model") is model
+
     @contextmanager
     def apply_patches(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         """Around the building of any model."""
@@ -85,14 +89,14 @@ class _Load:
 
     def patch_output_recorders(self, model: Any) -> None:
         """The model is built. This would write our classes into tables that its class shares."""
-        self._take_patches()
+        if self._is_loading(model):
+            self._take_patches()
+            hook_outputs(model, self.taken)
         self.stock["patch_output_recorders"](model)
-        hook_outputs(model, self.taken)
 
     def get_model_conversion_mapping(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """The last use of the registered rules. The model keeps those that it needs to save."""
-        if self.has_failed():
-            self.finish()
+        if not self._is_loading(model):
             return self.stock["get_model_conversion_mapping"](model, *args, **kwargs)
         if model.kernel_config is None:
             model.kernel_config = copy.copy(self.config)  # as Transformers has rewritten it

@@ -24,6 +24,8 @@ class Switch(nn.Module):
 
 
 class _On(nn.Module):
+    can_torch_compile = True
+
     def forward(self) -> None:
         pass
 
