@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "cd6606f4c6c43b54",
+    "0.3.0": "116e06daa8449cda",
 }
 
 

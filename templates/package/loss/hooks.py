@@ -25,6 +25,7 @@ _STOCK_LOSSES = [Stock(f"{_LOSSES}.{name}") for name in ("ForCausalLMLoss", "For
 
 def add_loss(backbone: nn.Module, loss: Any) -> nn.Module:
     """Give `loss` to the model that comes to hold `backbone`, as its child `fused_loss`."""
+    waiting = [loss]
 
     def join(model: Any) -> None:
         def post_init() -> None:  # a model builds its head after its backbone, and then calls this
@@ -33,16 +34,21 @@ def add_loss(backbone: nn.Module, loss: Any) -> nn.Module:
             _hook(model)
 
         if waiting and not hasattr(model, "fused_loss"):
-            model.fused_loss, model.post_init = waiting.pop(), post_init
+            _give(model, waiting.pop())
+            model.post_init = post_init
 
-    waiting, loss.enabled = [loss], True
     for_each_model(backbone, join)
     return backbone
 
 
 def add_loss_to_loaded(model: Any, loss: Any) -> None:
-    model.fused_loss, loss.enabled = loss, True
+    _give(model, loss)
     _hook(model)
+
+
+def _give(model: Any, loss: Any) -> None:
+    model.fused_loss = loss
+    loss.enabled = True
 
 
 def _hook(model: Any) -> None:
