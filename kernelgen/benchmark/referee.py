@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compare.tolerance import BFLOAT16_MODEL_LIMIT, bound, distance, rms_bound, rms_error
+from ..compare.tensors import distance
+from ..compare.tolerance import BFLOAT16_MODEL_LIMIT, bound, rms_bound, rms_error
 from ..model.nested import tensors_in
 from .contenders import DTYPE
 

@@ -1,5 +1,6 @@
-"""Small tools for casts, random values and memory."""
+"""Small tools for casts, random values, distances and memory."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -29,6 +30,19 @@ def gradients(module: nn.Module) -> Tensors:
         for name, parameter in module.named_parameters()
         if parameter.requires_grad
     }
+
+
+def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+    """The largest difference between two elements, or infinity if any is NaN."""
+    wide = (
+        torch.float32 if torch.promote_types(a.dtype, b.dtype) == torch.float32 else torch.float64
+    )
+    gap = largest(a.to(wide) - b.to(wide))
+    return math.inf if math.isnan(gap) else gap
+
+
+def largest(tensor: torch.Tensor) -> float:
+    return float(tensor.abs().max().item()) if tensor.numel() else 0.0
 
 
 def dtype_name(dtype: torch.dtype) -> str:

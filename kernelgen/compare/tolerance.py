@@ -1,19 +1,22 @@
 """The rule for "the same result".
 
 A result may be twice as far from the exact one as the stock result is, plus a floor of a few ulps.
-The tests/accuracy.py of a generated project applies the same bound.
+A gradient may also be as far as the rounding of its terms takes it: see `terms.py`.
+The tests/accuracy.py of a generated project applies the first of these bounds.
 """
 
 import copy
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from .outcomes import Failed, StockFailed
-from .tensors import Tensors, dtype_name, normal
+from .tensors import Tensors, distance, dtype_name, largest, normal
+from .terms import floors_of_terms
 
 # In ulps of the largest exact value. The order of a sum shows in float32, and 16 bits hide it.
 FLOOR_ULPS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
@@ -53,10 +56,19 @@ def judge(got: Tensors, draw: Callable[[int], Reference], first: Reference | Non
             bounds |= {n: max(bounds[n], b) for n, b in _bounds(draw(number)).items()}
         except StockFailed:
             continue
+    over = [name for name in errors if errors[name] > bounds[name]]
+    if over and all(is_gradient(name) and errors[name] < math.inf for name in over):
+        with suppress(StockFailed):
+            floors = floors_of_terms(lambda: draw(0).exact, first.exact, got[over[0]].dtype)
+            bounds |= {name: max(bounds[name], floors[name]) for name in over}
     for name, error in errors.items():
         if error > bounds[name]:
             raise Mismatch(name, got[name], first.exact[name], bounds[name])
     return max((errors[name] / bounds[name] for name in errors if errors[name]), default=0.0)
+
+
+def is_gradient(name: str) -> bool:
+    return name.startswith("gradient")
 
 
 def bound(stock: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype | None = None) -> float:
@@ -81,15 +93,6 @@ def require_near(got: Tensors, stock: Tensors) -> None:
             raise Mismatch(name, got[name], wanted, limit)
 
 
-def distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """The largest difference between two elements, or infinity if any is NaN."""
-    wide = (
-        torch.float32 if torch.promote_types(a.dtype, b.dtype) == torch.float32 else torch.float64
-    )
-    gap = largest(a.to(wide) - b.to(wide))
-    return math.inf if math.isnan(gap) else gap
-
-
 def rms_error(got: torch.Tensor, exact: torch.Tensor) -> float:
     """The root mean square of the error, relative to that of `exact`."""
     exact = exact.float()
@@ -103,10 +106,6 @@ def require_usable(reference: Reference) -> Reference:
     if not all(t.isfinite().all() for t in (*reference.stock.values(), *reference.exact.values())):
         raise StockFailed("The stock result isn't finite.")
     return reference
-
-
-def largest(tensor: torch.Tensor) -> float:
-    return float(tensor.abs().max().item()) if tensor.numel() else 0.0
 
 
 def _error(got: torch.Tensor, exact: torch.Tensor) -> float:

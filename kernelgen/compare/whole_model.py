@@ -14,15 +14,8 @@ from ..model.quiet import own_randomness
 from .exact import in_float64
 from .outcomes import StockFailed, by_stock
 from .routing import following, noting_choices
-from .tensors import Tensors, cast, gradients, normal, poisoned_memory
-from .tolerance import (
-    Reference,
-    distance,
-    jittered_copy,
-    judge,
-    largest,
-    require_usable,
-)
+from .tensors import Tensors, cast, distance, gradients, largest, normal, poisoned_memory
+from .tolerance import Reference, jittered_copy, judge, require_usable
 
 OUTPUT = "model's output"
 GRADIENT = "gradient of "

@@ -39,6 +39,10 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def count_operations(action: Callable[[], object]) -> int:
     """The tensor operations of `action` that move data."""
     counted = []

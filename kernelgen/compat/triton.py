@@ -126,35 +126,21 @@ def watching_memory(on_access: Callable[[str, np.ndarray], None]) -> Iterator[No
 
 @contextmanager
 def emulating_gpu() -> Iterator[None]:
-    """Give the interpreter what it lacks of a GPU: libdevice, TF32 matmuls and autotuning.
-
-    A float32 `tl.sum` and a float16 `tl.dot` round once. NumPy adds in an order that no GPU has,
-    and that varies with the CPU, so two sums that cancel on one machine wouldn't on the next.
-    """
+    """Give the interpreter what it lacks of a GPU: libdevice, TF32 matmuls and autotuning."""
     from triton.language.extra import libdevice
     from triton.language.extra.cuda import libdevice as cuda_libdevice
     from triton.runtime.autotuner import Autotuner
-    from triton.runtime.interpreter import InterpreterBuilder, ReduceOps
+    from triton.runtime.interpreter import InterpreterBuilder
 
-    dot, add_up = InterpreterBuilder.create_dot, ReduceOps.sum
+    dot = InterpreterBuilder.create_dot
 
-    def gpu_dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
-        if a.data.dtype == np.float16 and total.data.dtype == np.float32:
-            exact = np.matmul(a.data, b.data, dtype=np.float64) + total.data
-            return type(total)(exact.astype(np.float32), total.dtype.scalar)
+    def tf32_dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
         if a.data.dtype == np.float32 and precision.name == "TF32":
             a, b = (type(x)(_as_tf32(x.data), x.dtype) for x in (a, b))
         return dot(builder, a, b, total, precision, *rest)
 
-    def rounded_sum(reduction: Any, x: Any) -> Any:
-        if x.handle.data.dtype != np.float32:
-            return add_up(reduction, x)
-        exact = x.handle.data.sum(reduction.axis, np.float64, keepdims=reduction.keep_dims)
-        return reduction.to_tensor(exact.astype(np.float32), x.dtype)
-
     with ExitStack() as patches:
-        patches.enter_context(patch.object(InterpreterBuilder, "create_dot", gpu_dot))
-        patches.enter_context(patch.object(ReduceOps, "sum", rounded_sum))
+        patches.enter_context(patch.object(InterpreterBuilder, "create_dot", tf32_dot))
         # Nothing can be timed here, so every config ties and the first one wins.
         patches.enter_context(patch.object(Autotuner, "_bench", lambda *_, **__: [0.0] * 3))
         for module in (libdevice, cuda_libdevice):

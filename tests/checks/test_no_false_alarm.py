@@ -42,6 +42,31 @@ def test_another_summation_order_passes(rmsnorm_project, tmp_path, seed):
     assert not_passed(kernelgen.check(project, only=only, seed=seed)) == {}
 
 
+# Each with a check whose bound once collapsed for it, at seed 0.
+COLLAPSED = {
+    "apertus": "float16",  # a sum lands beside a jump in xIELU's slope
+    "deepseek_v2": "values",  # a norm's gradient is zero, as the next norm undoes its scale
+    "bert": "values",  # saturated attention gives the keys no gradient
+    "gemma4_unified_text": "float16",  # and nor does a lone key
+}
+TEN_TYPES = [*COLLAPSED, "llama4_text", "llama", "qwen3", "olmo2", "gpt2", "bart"]
+
+
+@pytest.mark.parametrize("model, check", COLLAPSED.items())
+def test_a_gradient_that_cancels_or_jumps_raises_no_alarm(model, check, tmp_path):
+    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
+    assert not_passed(kernelgen.check(root, only=[check])) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", TEN_TYPES)
+def test_the_decoder_layer_passes_with_ten_seeds(model, tmp_path):
+    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
+    for seed in range(10):
+        report = kernelgen.check(root, only=["model", "layer"], seed=seed)
+        assert report.ok, (seed, report.with_status("failed"))
+
+
 def test_a_width_that_is_refused_by_name_passes(rmsnorm_project, tmp_path):
     refusal = 'if width % 8:\n        raise ValueError(f"{width} is no multiple of 8")\n    @'
     edit = ("_support/runtime.py", "if not 0 < width", refusal)

@@ -102,23 +102,6 @@ def test_autotuning_libdevice_and_tf32_are_emulated():
     assert torch.equal(square, torch.eye(16)) and torch.equal(tanh, x.tanh())
 
 
-@triton.jit
-def by_dot_and_by_sum(x, out):
-    places = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    rows = tl.load(x + places)
-    tl.store(out + places, tl.dot(rows, rows.T))
-    tl.store(out + 256 + tl.arange(0, 16), tl.sum(rows.to(tl.float32) * rows.to(tl.float32), 1))
-
-
-@interpreted
-def test_a_dot_and_a_sum_round_once_on_any_cpu():
-    x = torch.randn(16, 16, generator=torch.Generator().manual_seed(0)).half()
-    out, exact = torch.empty(17, 16), (x.double() @ x.double().T).float()
-    with compat.emulating_gpu():
-        by_dot_and_by_sum[(1,)](x, out)
-    assert torch.equal(out[:16], exact) and torch.equal(out[16], exact.diagonal())
-
-
 def test_the_loader_prefers_a_binary_and_matches_gpus():
     binary = "torch29-cxx11-cu128-x86_64-linux"
     assert loader.hides(binary, "torch-cuda") and not loader.hides(binary, "torch-cpu")

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from ...compare.tensors import Tensors
-from ...compare.tolerance import Mismatch, distance, largest
+from ...compare.tensors import Tensors, distance, largest
+from ...compare.tolerance import Mismatch, is_gradient
 
 Runner = Callable[[nn.Module], Tensors]
 Mistake = tuple[str, Callable[[nn.Module], object]]
@@ -21,7 +21,7 @@ _NEAR_MISS = 1.9
 
 def diagnose(mismatch: Mismatch, stock: nn.Module, run: Runner) -> str:
     """The likely cause, or "" when nothing fits. `run` gives a module's results for the case."""
-    if mismatch.name.startswith("gradient") and not mismatch.got.any():
+    if is_gradient(mismatch.name) and not mismatch.got.any():
         return "backward returns None or zeros for it."
     return _by_mistake(mismatch, stock, run) or _by_pattern(mismatch)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -10,21 +10,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...compare.exact import in_float64
 from ...compare.routing import choices_of, following
 from ...compare.tensors import Tensors, cast, gradients, normal, poisoned_memory
 from ...compare.tolerance import (
+    DRAWS,
     Mismatch,
     Reference,
+    is_gradient,
     jittered,
     jittered_copy,
     judge,
     require_usable,
 )
 from ...model.nested import map_tensors, tensors_in
-from .cases import MANY, ONE, LayerCase, by_size
+from .cases import MANY, LayerCase, by_size
 from .diagnosis import diagnose
 from .pairs import Arguments, Pair
 from .subject import Subject
@@ -103,9 +104,7 @@ class Trial:
         return Observed(results, given | _numbered("incoming gradient", incoming))
 
     def run_kernel(self, arguments: Arguments | None = None, *, call: Any = None) -> Observed:
-        # A lone key's gradient is zero. The noise that fused sdpa leaves there isn't the kernel's.
-        has_lone_key = self.case.grad and self.case.size == ONE
-        with poisoned_memory(), sdpa_kernel(SDPBackend.MATH) if has_lone_key else nullcontext():
+        with poisoned_memory():
             return self.run(self.kernel, arguments, call=call)
 
     def run_stock(self) -> Observed:
@@ -116,11 +115,14 @@ class Trial:
     def reference(self) -> Reference:
         return self._draw(0)
 
-    def _draw(self, number: int) -> Reference:
+    def _moved(self, draw: int) -> Arguments:
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            return jittered(tensor, number) if number and tensor.requires_grad else tensor
+            return jittered(tensor, draw) if draw and tensor.requires_grad else tensor
 
-        stock, arguments = jittered_copy(self.stock, number), map_tensors(moved, self.arguments)
+        return map_tensors(moved, self.arguments)
+
+    def _draw(self, number: int) -> Reference:
+        stock, arguments = jittered_copy(self.stock, number), self._moved(number)
         wide = map_tensors(lambda tensor: cast(tensor, torch.float64), arguments)
         choices = choices_of(self.kernel, lambda: self.run(self.kernel))
         with by_stock():
@@ -137,12 +139,38 @@ class Trial:
 
     def verify(self, results: Tensors | None = None) -> float:
         """Judge `results`, or else a new run of the kernel. Returns the share of the bound used."""
-        reference = self.reference
         try:
-            return judge(results or self.run_kernel().results, self._draw, reference)
+            return self._judge(results)
         except Mismatch as mismatch:
+            if not results and is_gradient(mismatch.name) and (share := self._beside_a_jump()):
+                return share
             mismatch.cause = diagnose(mismatch, self.stock, lambda module: self.run(module).results)
             raise
+
+    def _judge(self, results: Tensors | None = None) -> float:
+        reference = self.reference
+        return judge(results or self.run_kernel().results, self._draw, reference)
+
+    def _beside_a_jump(self) -> float | None:
+        """The share of the bound for inputs an ulp away, if only these very inputs fail.
+
+        A slope can jump: xIELU's does within 1e-6 of zero. Where a rightly rounded sum lands on
+        the other side from stock's, no bound holds. A fault fails nearby too, and a race doesn't
+        fail twice.
+        """
+        with suppress(Mismatch):
+            self._judge()
+            return None
+        shares = []
+        for draw in (DRAWS, DRAWS + 1):
+            nearby = copy.copy(self)
+            nearby.arguments = self._moved(draw)
+            del nearby.reference
+            try:
+                shares.append(nearby._judge())
+            except (Mismatch, StockFailed):
+                return None
+        return max(shares)
 
 
 def _numbered(word: str, tensors: Sequence[torch.Tensor]) -> Tensors:
