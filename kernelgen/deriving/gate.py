@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..plan.probing import NoMatch
-from .code import listing
+from .code import in_order, listing
 from .gradients import differentiate
 from .op import render
 from .printing import reference
@@ -14,7 +14,7 @@ from .printing.triton import Expressions, Scalars
 from .trace.axes import leaves, same
 from .trace.recording import RESERVED, Recording
 from .trace.tracer import Tracer
-from .trace.values import INPUT, Traced, node
+from .trace.values import INPUT, ROUND, Traced, node
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,9 @@ def derive_gate(experts: Any) -> Gate:
     is_elementwise = isinstance(result, Traced) and same(result.dims, inputs[0].dims)
     if not is_elementwise or result.reduced or list(recording.tensors) != names:
         raise NoMatch("its gate isn't an elementwise function of the projection alone")
+    steps = in_order([result.node], lambda step: step.args)
+    if recording.jumps and any(step.op is ROUND for step in steps):
+        raise NoMatch("its gate compares or rounds a value that depends on the dtype")
     if len(tracer.interleaved) > 1 or any(axis.stated for axis in leaves(*result.dims)):
         raise NoMatch("its gate splits the projection's output in two ways")
 

@@ -88,9 +88,9 @@ class Expressions:
         if op is ROUND:
             if not self._rounds:
                 return args[0]
-            return Expr(
-                "{0}.to({1}).to(tl.float32)", (*args, self._dtype(node.detail)), hint=op.hint
-            )
+            is_number = not any(step.op is INPUT for step in in_order([node], lambda n: n.args))
+            cast = "tl.cast({0}, {1})" if is_number else "{0}.to({1})"
+            return Expr(f"{cast}.to(tl.float32)", (*args, self._dtype(node.detail)), hint=op.hint)
         if op.triton == "{0}" and op is not JOIN:
             return args[0]
         name_operands(args, op.roles)

@@ -36,6 +36,7 @@ WIDENED_BY_AUTOCAST = frozenset(
     """.split()  # noqa: SIM905
 )
 _KEEP_INTEGERS = {"add", "sub", "mul", "neg", "abs", "square", "where", "minimum", "maximum"}
+_KEEP_INTEGERS |= {"floor", "ceil", "round", "detach", "_pow"}
 
 
 def operation(*names: str) -> Callable[[Entry], Entry]:
@@ -258,7 +259,9 @@ def addcmul(x: Traced, a: Traced, b: Traced, *, value: Operand = 1) -> Traced:
 
 @operation("lerp")
 def lerp(start: Traced, end: Traced, weight: Traced) -> Traced:
-    return start + weight * (end - start)
+    """From the nearer end, as in PyTorch, so that a weight of one gives `end` itself."""
+    step = end - start
+    return where(absolute(weight) < 0.5, start + weight * step, end - step * (1 - weight))
 
 
 @operation("log2")

@@ -65,6 +65,7 @@ class Recording:
     names: dict[Node, str] = field(default_factory=dict)  # the source's variables
     launches: int = 0  # of eager PyTorch
     read_a_shape: bool = False
+    jumps: bool = False  # a step does, such as a comparison
     _overwritten: set[Node] = field(default_factory=set)
     _read: dict[str, Any] = field(default_factory=dict)
 

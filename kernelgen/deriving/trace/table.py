@@ -10,6 +10,7 @@ import torch
 from ...plan.probing import NoMatch
 from ..code import Expr, name_operands
 from . import activations, reductions, views  # noqa: F401  (importing a file adds its entries)
+from .dtypes import applied, call
 from .operations import WIDENED_BY_AUTOCAST, power
 from .recording import Recording, computed
 from .values import AUTOCAST, OPERATIONS, Host, Traced, code_of, lifted
@@ -118,17 +119,18 @@ def _apply(
         for key, parameter, value in given
         if parameter.name != "inplace"
     ]
-    result = entry(*(v for key, v in ready if not key), **{key: v for key, v in ready if key})
+    is_view = entry.__module__ == views.__name__
+    result = call(entry, ready) if is_view else applied(recording, entry, ready)
     if any(result is value for _, value in ready):
         return result
-    recording.launches += entry.__module__ != views.__name__
+    recording.launches += not is_view
     if name in WIDENED_BY_AUTOCAST and any(isinstance(member, str) for member in result.dtype):
         result = result.but(dtype=result.dtype | {AUTOCAST}, code=result.code)
     if result.code is not None:
         return result
     places = [f"{key}={{{i}}}" if key else f"{{{i}}}" for i, (key, _) in enumerate(ready)]
     operands = [p for p, (_, value) in zip(places, ready, strict=True) if isinstance(value, Traced)]
-    if name in _CASTS or entry.__module__ == views.__name__:
+    if name in _CASTS or is_view:
         maths = "{0}"
     elif entry is power:
         maths = "{0} ** {1}"

@@ -89,9 +89,12 @@ class Traced:
     dtype: DType = frozenset()
     reduced: frozenset[Dim] = frozenset()  # what the reductions behind it ran along
     code: Expr | None = None  # how the reference computes it
+    stepwise: Node | None = None  # its value if each step rounds, as in PyTorch. See `dtypes.py`
 
     def but(self, **changes: Any) -> "Traced":
         changes.setdefault("code", None)
+        if "node" in changes:
+            changes.setdefault("stepwise", None)
         return replace(self, **changes)
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)

@@ -129,13 +129,15 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """A negative base needs a whole exponent, as in PyTorch."""
-    zero = tl.zeros((), tl.float32)  # either argument may be a Python number
-    x, exponent = x + zero, exponent + zero
-    size = tl.exp2(tl.where(exponent == 0, 0.0, exponent * tl.log2(tl.abs(x))))
-    odd = tl.abs(exponent - 2 * tl.floor(0.5 * exponent))
-    signed = tl.where(odd == 0, size, tl.where(odd == 1, -size, float("nan")))
-    return tl.where(x < 0, signed, size)
+    """As in PyTorch, a finite negative base needs a whole exponent, and one to any power is one."""
+    one = tl.full((), 1.0, tl.float32)  # either argument may be a Python number
+    x, exponent = tl.broadcast(x * one, exponent * one)
+    is_one = (exponent == 0) | (tl.abs(x) == 1)
+    size = tl.exp2(tl.where(is_one, 0.0, exponent * tl.log2(tl.abs(x))))
+    is_whole = tl.floor(exponent) == exponent
+    is_odd = is_whole & (2 * tl.floor(0.5 * exponent) != exponent)
+    signed = tl.where(is_odd & (x.to(tl.int32, bitcast=True) < 0), -size, size)
+    return tl.where((x < 0) & (x > float("-inf")) & ~is_whole, float("nan"), signed)
 
 
 @triton.jit
