@@ -54,7 +54,7 @@ class Stack:
         true = [{k: v for k, v in self.layers[index].items() if k[0] != _CONFIG} for index in kept]
         if any(_structure(a) != _structure(b) for a, b in zip(small, true, strict=True)):
             return False
-        if not self.runs:
+        if not self.runs or len(kept) == len(self.layers):  # with all of them, no kind is lost
             return True
         # What differed must still differ, unless it is a size that shrank to one value.
         before, after = _values(true), _values(small)

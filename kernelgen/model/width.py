@@ -150,6 +150,8 @@ class _Narrowing:
         self.hidden_field = hidden_field(part)
         self.true_hidden = part[self.hidden_field] if self.hidden_field else 0
         self.true_heads = _first(part, HEADS, prefer="num_attention_heads")
+        layers = (part, *(part.get("per_layer_config") or {}).values())
+        self.key_heads = {_first(layer, KEY_HEADS) for layer in layers} - {0} or {0}
         stated_head = _first(part, HEAD_SIZE, prefer="head_dim")
         derived_head = self.true_hidden // self.true_heads if self.true_heads else 0
         self.true_head = stated_head or derived_head or HEAD
@@ -253,7 +255,8 @@ class _Narrowing:
             return count
         if count >= queries:
             return self._heads(count)
-        return 2 if count > 1 and self.heads > 2 and self.heads % 2 == 0 else 1
+        is_fewest = count == min(self.key_heads) < max(self.key_heads)  # which stay distinct
+        return 2 if count > 1 and not is_fewest and self.heads > 2 and self.heads % 2 == 0 else 1
 
     def _head_size(self, size: int) -> int:
         """Scale by one factor, so that the parts of a head still add up. RoPE needs even sizes."""

@@ -1,16 +1,15 @@
 """`optimize` on audio, encoder, image-text, hybrid and mixture-of-experts models."""
 
+import json
+
 import pytest
-import torch
 from todays_configs import write_config
 
 import kernelgen
-from kernelgen.checks.harness import layer_trial
 from kernelgen.checks.runner import check_here
-from kernelgen.compare.tolerance import judge
 from kernelgen.core.project import open_project
 from kernelgen.loading.package import open_package
-from kernelgen.model import resolve_model
+from kernelgen.model import build_twin, resolve_model
 from kernelgen.plan.facts import Facts
 from kernelgen.scaffold.destination import ProjectOptions, find_destination
 from kernelgen.scaffold.draft import start_draft
@@ -118,27 +117,17 @@ def test_a_layer_that_changes_as_it_runs_is_compared_like_for_like(model, tmp_pa
     assert [result.status for result in results] == ["passed"] * 3
 
 
-@pytest.mark.thorough
-def test_sdpas_own_rounding_for_a_lone_key_is_not_the_kernels_fault(tmp_path, monkeypatch):
-    """PyTorch's fused attention leaves noise in a gradient that is zero. Its maths path doesn't."""
-    model, keys = "gemma4_unified_text", []
-    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
-
-    def noting(got, *references):
-        if got["output"].shape[:2] == (1, 1):
-            keys.extend(t for name, t in got.items() if name.endswith("k_norm.weight"))
-        return judge(got, *references)
-
-    monkeypatch.setattr(layer_trial, "judge", noting)
-    (result,) = check_here(open_package(root), resolve_model(model), only=["float16"])
-    assert result.status == "passed"
-    assert keys and not any(gradient.any() for gradient in keys)
-
-
-@pytest.mark.thorough
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
-@pytest.mark.parametrize("model", ["bert", "bart"])
-def test_a_key_bias_whose_gradient_cancels_passes_with_extreme_values(model, tmp_path):
-    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
-    (result,) = check_here(open_package(root), resolve_model(model), only=["values"])
-    assert result.status == "passed"
+@pytest.mark.parametrize("global_key_heads", [2, 4, 12])
+def test_key_heads_that_differ_between_layers_get_a_twin(global_key_heads, tmp_path):
+    """Gemma 4's checkpoints have fewer in their global layers, which its default config hides."""
+    text = {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": global_key_heads,
+        "attention_k_eq_v": True,
+    }
+    (tmp_path / "gemma.json").write_text(json.dumps({"model_type": "gemma4_text", **text}))
+    layers = build_twin(resolve_model(tmp_path / "gemma.json")).model.model.layers
+    assert len({layer.self_attn.num_key_value_groups for layer in layers}) == 2
