@@ -24,7 +24,6 @@ _LIBRARIES = {
     "transformers": "write and check a project",
     "kernels": "load a built package",
     "huggingface_hub": "publish and download packages",
-    "triton": "run and check Triton kernels, on Linux",
 }
 
 
@@ -46,7 +45,8 @@ def doctor() -> Environment:
     """Look at the libraries, the GPU, the compilers and the login. Only the last needs the Hub."""
     system = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     python = Piece("python", "run kernelgen", "", True, system)
-    return Environment((python, *map(_library, _LIBRARIES), _gpu(), _nvcc(), _cc(), _login()))
+    libraries = *map(_library, _LIBRARIES), _triton()
+    return Environment((python, *libraries, _gpu(), _nvcc(), _cc(), _login()))
 
 
 def _library(name: str) -> Piece:
@@ -55,6 +55,27 @@ def _library(name: str) -> Piece:
         return piece(True, metadata.version(name))
     except metadata.PackageNotFoundError:
         return piece(False, "not installed")
+
+
+def _triton() -> Piece:
+    """On ROCm and XPU, torch brings Triton under another name, and pip puts PyPI's over it."""
+    piece = partial(Piece, "triton", "run and check Triton kernels, on Linux")
+    owners = sorted(set(metadata.packages_distributions().get("triton", ())), key="triton".__ne__)
+    pinned = [f"{name}=={metadata.version(name)}" for name in owners]
+    if not owners:
+        return piece("Install kernelgen again with pip.", False, "not installed")
+    if len(owners) == 1:
+        return piece("", True, pinned[0].removeprefix("triton=="))
+    fix = (
+        f"Keep torch's own: pip uninstall -y {' '.join(owners)} && "
+        f"pip install --no-deps {pinned[-1]} --index-url {_torch_index()}"
+    )
+    return piece(fix, False, f"{' and '.join(pinned)} have both written triton/")
+
+
+def _torch_index() -> str:
+    """A version such as 2.13.0+rocm7.1 names the index that it came from."""
+    return f"https://download.pytorch.org/whl/{metadata.version('torch').partition('+')[2]}"
 
 
 def _gpu() -> Piece:

@@ -22,6 +22,21 @@ def test_it_reports_this_machine():
     assert pieces["gpu"]["found"] == torch.cuda.is_available()
 
 
+def test_two_owners_of_triton_are_found_with_the_way_out(tmp_path, monkeypatch):
+    assert piece("triton").found
+    for name, version, owns in [("triton_rocm", "3.7.0", "triton"), ("torch", "2.13+rocm7.1", "")]:
+        (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name.replace('_', '-')}\nVersion: {version}\n")
+        (info / "top_level.txt").write_text(owns)
+    monkeypatch.syspath_prepend(tmp_path)
+    found = piece("triton")
+    assert not found.found and "triton-rocm==3.7.0" in found.detail
+    assert found.fix.endswith(
+        "pip uninstall -y triton triton-rocm && pip install --no-deps triton-rocm==3.7.0 "
+        "--index-url https://download.pytorch.org/whl/rocm7.1"
+    )
+
+
 @pytest.mark.parametrize(
     ("token", "detail"),
     [
