@@ -1,9 +1,9 @@
 """Proving a built package against the stock model. Only the worker process imports torch."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..core.commands import command
 from ..core.errors import UsageError
 from ..core.project import StrPath
 from ..loading.package import open_package, require_uses
@@ -52,16 +52,16 @@ def check(
     report = supervise(Job(package, running_order, model, trust_remote_code, options, limit))
     results = sorted(report.checks, key=lambda result: names.index(result.name))
 
-    command = ["kernelgen", "check", *([str(target)] if target else [])]
+    words = ["check", *([str(target)] if target else [])]
     valued = [("--model", model), ("--seed", seed), ("--timeout", timeout)]
     for flag, value in [*valued, *(("--use", text) for text in use)]:
-        command += [flag, str(value)] if value else []
-    command += ["--full"] * full + ["--trust-remote-code"] * trust_remote_code
-    return replace(report, checks=tuple(_with_replay(c, command) for c in results))
+        words += [flag, str(value)] if value else []
+    words += ["--full"] * full + ["--trust-remote-code"] * trust_remote_code
+    return replace(report, checks=tuple(_with_replay(c, words) for c in results))
 
 
-def _with_replay(result: CheckResult, command: Sequence[str]) -> CheckResult:
+def _with_replay(result: CheckResult, words: Sequence[str]) -> CheckResult:
     if result.status != "failed":
         return result
-    replay = shlex.join([*command, "--only", result.name])
+    replay = command(*words, "--only", result.name)
     return replace(result, detail=f"{result.detail}\nReplay: {replay}")

@@ -5,8 +5,9 @@ import typer
 
 import kernelgen
 
+from ..core.commands import command, short_path
 from .shell import Folder, on_project
-from .writing import DryRun, short_path
+from .writing import DryRun
 
 
 def derive(
@@ -31,4 +32,5 @@ def derive(
         typer.echo(f"{'Would write' if dry_run else 'Wrote'} {short_path(derived.root / name)}")
     for name in derived.new_arguments:
         typer.echo(f"The arguments of {name} have changed, so adapt its call in layers.py.")
-    typer.echo("The kernels reproduce the reference. To compare with the model: kernelgen check")
+    check = command("check", derived.root)
+    typer.echo(f"The kernels reproduce the reference. To compare with the model: {check}")

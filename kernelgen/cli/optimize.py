@@ -42,5 +42,5 @@ def optimize(
         show_report(result.report, verbose=True)
         typer.echo(f"\n{table(result.speed)}\n" if result.speed else "")
         typer.echo(result.snippet)
-    show_outcome(result, trust_remote_code=trust_remote_code)
+    show_outcome(result)
     raise typer.Exit(0 if result.ok else 1)

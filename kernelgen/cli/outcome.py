@@ -1,6 +1,5 @@
 """The one screen that `optimize` ends with."""
 
-import shlex
 import shutil
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -9,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ..core.commands import command, short_path
 from ..core.project import open_project
 from .check import by_reason
-from .writing import short_path
 
 if TYPE_CHECKING:
     from ..benchmark import Results
@@ -33,7 +32,7 @@ HEADLINES = {
 }
 
 
-def show_outcome(result: "Optimized", *, trust_remote_code: bool) -> None:
+def show_outcome(result: "Optimized") -> None:
     report, folder = result.report, short_path(result.root)
     kernels = [f"{kernel.layer} ({kernel.recipe})" for kernel in open_project(result.root).kernels]
     card = f"{Path(folder, 'CARD.md')} has the snippet that loads it."
@@ -47,17 +46,16 @@ def show_outcome(result: "Optimized", *, trust_remote_code: bool) -> None:
     else:
         _section("Speed", [f"Not timed: {'there is no GPU' if report.ok else 'a check failed'}."])
 
-    def command(*words: str) -> str:
-        return shlex.join(
-            ["kernelgen", *words, folder, *["--trust-remote-code"] * trust_remote_code]
-        )
-
+    check, bench, push = (
+        command(*words, result.root, *result.model_options)
+        for words in (["check"], ["bench"], ["push", "OWNER/REPO"])
+    )
     if not report.ok:
-        steps = ["The project is kept. When it is mended:", command("check")]
+        steps = ["The project is kept. When it is mended:", check]
     elif result.speed is None:
-        steps = [f"{command('bench')}  # on a GPU", command("push", "OWNER/REPO")]
+        steps = [f"{bench}  # on a GPU", push]
     else:
-        steps = [command("push", "OWNER/REPO") if result.ok else command("bench")]
+        steps = [push if result.ok else bench]
     _section("Next", steps)
 
 

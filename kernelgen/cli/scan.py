@@ -1,12 +1,12 @@
 import json
-import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 import kernelgen
 
+from ..core.commands import command
 from .progress import progress_bar
 from .shell import Inputs, Json, ModelArgument, TrustRemoteCode
 
@@ -39,16 +39,19 @@ def scan(
         typer.secho(f"    {finding.command}", fg="cyan")
     _show_refusals(found)
 
-    trust = ["--trust-remote-code"] * trust_remote_code
+    options = [
+        *(("--inputs", inputs) if inputs else ()),
+        *["--trust-remote-code"] * trust_remote_code,
+    ]
     typer.echo()
     if ready:
-        _suggest("One package for the whole model", "optimize", model.strip(), *trust)
+        _suggest("One package for the whole model", "optimize", model.strip(), *options)
     own = ("new", "my-op", "--replaces", "CLASS", "--model", model.strip())
-    _suggest("A kernel of your own for a part", *own, *trust)
+    _suggest("A kernel of your own for a part", *own, *options)
 
 
-def _suggest(purpose: str, *words: str) -> None:
-    typer.echo(f"{purpose}: {typer.style(shlex.join(['kernelgen', *words]), fg='cyan')}")
+def _suggest(purpose: str, *words: Any) -> None:
+    typer.echo(f"{purpose}: {typer.style(command(*words), fg='cyan')}")
 
 
 def _show_refusals(found: "Scan") -> None:

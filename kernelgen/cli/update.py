@@ -5,8 +5,8 @@ import typer
 
 import kernelgen
 
+from ..core.commands import command, short_path
 from .shell import Folder, TrustRemoteCode, on_project
-from .writing import short_path
 
 if TYPE_CHECKING:
     from ..workflows.update import Updated
@@ -14,13 +14,19 @@ if TYPE_CHECKING:
 
 def update(
     folder: Folder = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The model's folder, if it has code of its own there."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the diff, and write nothing.")
     ] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Bring a project up to today's templates, keeping your edits."""
-    run = partial(kernelgen.update, dry_run=dry_run, trust_remote_code=trust_remote_code)
+    run = partial(
+        kernelgen.update, model=model, dry_run=dry_run, trust_remote_code=trust_remote_code
+    )
     updated = on_project(run, folder)
     if dry_run and updated.diff:
         typer.echo(updated.diff)
@@ -49,13 +55,16 @@ def _show_files(updated: "Updated") -> None:
 
 
 def _show_verdict(updated: "Updated") -> None:
+    project = short_path(updated.root), *updated.model_options
     if updated.conflicts and updated.dry_run:
         typer.echo("The update would mark those conflicts for you to resolve.")
     elif updated.conflicts:
-        typer.echo("Resolve each <<<<<<< mark, then prove the result: kernelgen update")
+        typer.echo(
+            f"Resolve each <<<<<<< mark, then prove the result: {command('update', *project)}"
+        )
     elif updated.fault:
         typer.echo(f"Your edits don't work with the new code: {updated.fault}.")
-        typer.echo("Adapt them, with the help of: kernelgen check")
+        typer.echo(f"Adapt them, with the help of: {command('check', *project)}")
     elif updated.same_version:
         typer.echo("It reproduces the model's twin, and can be pushed to the same version.")
     else:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..core.commands import command, short_path
+
 if TYPE_CHECKING:
     from ..scaffold import Written
 
@@ -35,10 +37,6 @@ Template = Annotated[
 ]
 
 
-def short_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
 def show_written(written: "Written") -> None:
     folder = short_path(written.root)
     layers = ", ".join(written.layers)
@@ -50,4 +48,6 @@ def show_written(written: "Written") -> None:
         return
     typer.echo(f"{'Added' if written.changed else 'Wrote'} {layers} to {folder}")
     typer.echo(f"  {Path(folder, 'README.md')} says which file to edit.")
-    typer.echo("  Next: kernelgen check, then kernelgen push OWNER/REPO")
+    project = folder, *written.model_options
+    typer.echo(f"  Next: {command('check', *project)}")
+    typer.echo(f"  Then: {command('push', 'OWNER/REPO', *project)}")

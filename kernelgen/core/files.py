@@ -4,16 +4,16 @@ import codecs
 import difflib
 import hashlib
 import os
-import shutil
 import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from . import journal
 from .errors import UsageError
 
 Files = Mapping[str, bytes]  # by their POSIX path from some root
@@ -84,29 +84,25 @@ def write_files(root: Path, changes: Changes, read: Files) -> None:
     changes = {name: content for name, content in changes.items() if content != read.get(name)}
     if not changes:
         return
-    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
-    with (
-        _one_writer(root),
-        _signals_deferred(),
-        tempfile.TemporaryDirectory(dir=nearest, prefix=".kernelgen-") as scratch,
-        ExitStack() as undo,
-    ):
-        # All that needs space is written first, so a full disk stops us before the first change.
-        staged = [
-            (
-                root / name,
-                _stage(Path(scratch, f"{number}.old"), read.get(name), root / name),
-                _stage(Path(scratch, f"{number}.new"), content, root / name),
-            )
-            for number, (name, content) in enumerate(changes.items())
-        ]
-        refuse_unsafe_changes(root, changes, read)
-        for target, old, new in staged:
-            _swap(target, old, new, undo)
-        undo.pop_all()
-    for name in (name for name, content in changes.items() if content is None):
-        with suppress(OSError):  # the folder still holds other files
-            (root / name).parent.rmdir()
+    made = [folder for folder in (root, *root.parents) if not folder.exists()]
+    with _one_writer(root), _signals_deferred():
+        journal.undo(root)
+        try:
+            refuse_unsafe_changes(root, changes, read)
+            journal.stage(root, changes, read)
+            journal.commit(root)
+        finally:
+            journal.undo(root)
+            for folder in made:
+                with suppress(OSError):  # it holds the new files
+                    folder.rmdir()
+
+
+def undo_killed_write(root: Path) -> None:
+    """Call this before reading a folder that `write_files` may have been killed in."""
+    if (root / journal.FOLDER).is_dir():
+        with _one_writer(root), _signals_deferred():  # which waits for a writer that is alive
+            journal.undo(root)
 
 
 def refuse_unsafe_changes(root: Path, changes: Changes, read: Files) -> None:
@@ -133,30 +129,6 @@ def refuse_collisions(paths: set[Path]) -> None:
             f"These are in the way: {', '.join(map(str, sorted(paths)))}.",
             "Move them, or choose another folder with --out.",
         )
-
-
-def _stage(path: Path, content: bytes | None, target: Path) -> Path | None:
-    if content is None:
-        return None
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if target.is_file():
-        shutil.copymode(target, path)
-    return path
-
-
-def _swap(target: Path, old: Path | None, new: Path | None, undo: ExitStack) -> None:
-    for folder in [parent for parent in reversed(target.parents) if not parent.exists()]:
-        folder.mkdir()
-        undo.callback(folder.rmdir)
-    if new is None:
-        target.unlink()
-    else:
-        target = target.resolve()  # a link stays a link
-        new.replace(target)
-    undo.callback(lambda: old.replace(target) if old else target.unlink())
 
 
 def _one_writer(root: Path) -> FileLock:

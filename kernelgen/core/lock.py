@@ -10,6 +10,7 @@ import zlib
 from dataclasses import asdict, dataclass, field, replace
 
 from .card import quoted
+from .commands import command
 from .errors import UsageError
 from .files import Files, decoded, write_files
 from .project import Project
@@ -69,7 +70,8 @@ def edited_by_hand(project: Project, name: str) -> bool:
 def write_derived(project: Project, files: Files, read: Files) -> None:
     """`write_files`, and record in the lock that kernelgen wrote these."""
     if not (project.root / LOCK).is_file():
-        raise UsageError(f"{project.name} has no {LOCK}.", "Write it: kernelgen update")
+        fix = f"Write it: {command('update', project.root)}"
+        raise UsageError(f"{project.name} has no {LOCK}.", fix)
     before = (project.root / LOCK).read_bytes()
     lock = parse_lock(before)
     written = {**lock.derived, **{name: decoded(data).encode() for name, data in files.items()}}

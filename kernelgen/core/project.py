@@ -11,8 +11,9 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
+from .commands import command
 from .errors import KernelgenError, SeveralProjects, UsageError, suggest
-from .files import decoded
+from .files import decoded, undo_killed_write
 from .generator import FIRST_VERSION, fixes_since
 from .toml_table import TomlTable
 
@@ -104,9 +105,10 @@ def require_text(value: str, what: str) -> None:
 def warn_of_fixes(project: Project) -> None:
     if project.generated and (fixes := fixes_since(project.generator)):
         log.warning(
-            "kernelgen %s wrote %s. `kernelgen update` fixes wrong results in %s.",
+            "kernelgen %s wrote %s. `%s` fixes wrong results in %s.",
             project.generator,
             project.name,
+            command("update", project.root),
             "; ".join(fixes),
         )
 
@@ -173,6 +175,7 @@ def find_project(
 def open_project(root: Path) -> Project:
     root = root.resolve()
     require_text(str(root), "The project's path")
+    undo_killed_write(root)
     if is_builders_project(root):
         return _from_build_toml(root)
     ours = read_table(root / MANIFEST)

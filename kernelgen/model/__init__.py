@@ -4,7 +4,7 @@ from .calls import Call, watch
 from .examples import EXAMPLES, dump_examples
 from .feed import main_output
 from .skeleton import Skeleton, build_skeleton
-from .source import ModelSource, dump_config, project_model, resolve_model, with_examples
+from .source import ModelSource, dump_config, own_model, project_model, resolve_model, with_examples
 from .twin import Twin, build_twin
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "dump_config",
     "dump_examples",
     "main_output",
+    "own_model",
     "project_model",
     "resolve_model",
     "watch",

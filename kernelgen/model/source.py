@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from ..core.commands import short_path
 from ..core.errors import Refused, UsageError, one_line
 from ..core.project import Project, StrPath, read_text
 from . import defaults, hub_config
@@ -57,6 +58,18 @@ class ModelSource:
     auto_class: str
     checkpoint: str | None  # the Hub id or folder that may hold real weights
     examples: dict[str, Tensor] | None = None  # the user's inputs for it
+    has_own_code: bool = False
+    code_folder: str | None = None  # if that code is on this machine
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """What a command on this model's project needs, to load it."""
+        folder = ("--model", short_path(Path(self.code_folder))) if self.code_folder else ()
+        return (*folder, *self.trust_option)
+
+    @property
+    def trust_option(self) -> tuple[str, ...]:
+        return ("--trust-remote-code",) * self.has_own_code
 
 
 def resolve_model(text: StrPath | None, *, trust_remote_code: bool = False) -> ModelSource:
@@ -101,13 +114,33 @@ def project_model(
     if project is None or not project.generated:
         return resolve_model(override, trust_remote_code=trust_remote_code)
     if override is None:
-        source = _source(project.model, _read(project.model_config), trust=trust_remote_code)
-        return _with_examples_beside(source, project.model_config)
+        return _stored(project, trust_remote_code)
     source = resolve_model(override, trust_remote_code=trust_remote_code)
     has_examples = project.model_config.with_name(EXAMPLES).exists()
     if has_examples and read_text(project.model_config) == dump_config(source):
         return _with_examples_beside(source, project.model_config)
     return source
+
+
+def own_model(project: Project, named: str | None, *, trust_remote_code: bool) -> ModelSource:
+    """The model that `project` was written for. `named` can only say where its code is."""
+    if named is None:
+        return _stored(project, trust_remote_code)
+    source = resolve_model(named, trust_remote_code=trust_remote_code)
+    folder = Path(source.code_folder) if source.code_folder else None
+    own = _stored(project, trust_remote_code, folder)
+    if dump_config(own) != dump_config(source):
+        raise UsageError(
+            f"{project.name} is a project for {project.model}, not for {source.name}.",
+            "Name that model or none, or start another project with --out.",
+        )
+    return own
+
+
+def _stored(project: Project, trust: bool, code_folder: Path | None = None) -> ModelSource:
+    values = _read(project.model_config)
+    source = _source(project.model, values, code_folder=code_folder, trust=trust)
+    return _with_examples_beside(source, project.model_config)
 
 
 def with_examples(source: ModelSource, path: StrPath) -> ModelSource:
@@ -247,7 +280,11 @@ def _source(
             f"Did you mean {close[0]}? If not, upgrade it." if close else "Upgrade Transformers.",
         )
     config.architectures = [model_class.__name__]
-    return ModelSource(name, config, model_class, auto_class, checkpoint)
+    source = ModelSource(name, config, model_class, auto_class, checkpoint)
+    if own_auto_class and trust:
+        is_here = "--" not in auto_map[auto_class]
+        return replace(source, has_own_code=True, code_folder=str(code_folder) if is_here else None)
+    return source
 
 
 def _config(name: str, config_class: Any, values: dict[str, Any]) -> PreTrainedConfig:

@@ -2,13 +2,13 @@
 
 import logging
 import re
-import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import nn
 
+from ..core.commands import command
 from ..core.errors import UsageError, suggest
 from ..model import Call, ModelSource, Skeleton, Twin, build_skeleton, build_twin, watch
 from .names import folded
@@ -103,17 +103,16 @@ class Facts:
 
     def command(self, *words: str) -> str:
         model = ["--model", self.typed] if self.typed else []
-        return shlex.join(["kernelgen", *words, *model, *self._inputs_option])
+        return command(*words, *model, *self._options)
 
     @property
     def scan_command(self) -> str:
-        return shlex.join(
-            ["kernelgen", "scan", self.typed or self.model_type, *self._inputs_option]
-        )
+        return command("scan", self.typed or self.model_type, *self._options)
 
     @property
-    def _inputs_option(self) -> list[str]:
-        return ["--inputs", self.typed_inputs] if self.typed_inputs else []
+    def _options(self) -> list[str]:
+        inputs = ["--inputs", self.typed_inputs] if self.typed_inputs else []
+        return [*inputs, *self.source.trust_option]
 
 
 def pattern_of(path: str) -> str:

@@ -82,6 +82,8 @@ def _missing(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> list[ast.s
 def _refuse_shadowing(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> None:
     """A new class must not take a name that is in use, nor an import that of the owner's code."""
     taken = _defined(ours) & (_defined(theirs) | _imported(theirs) | _imported(ours))
+    names = [n.name for n in ours if isinstance(n, ast.ClassDef | ast.FunctionDef)]
+    taken |= {name for name in names if names.count(name) > 1}
     if clashes := taken | (_imported(ours) & _defined(theirs)):
         raise UsageError(
             f"The name {min(clashes)} would mean two things in layers.py.",

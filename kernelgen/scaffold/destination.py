@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import UsageError, suggest
+from ..core.files import undo_killed_write
 from ..core.project import (
     BACKENDS,
     MANIFEST,
@@ -27,6 +28,7 @@ class Written:
     changed: tuple[str, ...]
     dry_run: bool
     removed: tuple[str, ...] = ()  # by the update that an older project gets first
+    model_options: tuple[str, ...] = ()  # what a command on the project needs, to load its model
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def find_destination(out: StrPath | None, name: str | None, options: ProjectOpti
 
     root = Path(out).expanduser().resolve() if out else enclosing_project(Path())
     require_text(str(root or Path.cwd()), "The project's path")
+    if root:
+        undo_killed_write(root)
     if root and (root / MANIFEST).is_file():
         project = open_project(root)
         if backend not in (None, project.backend):
@@ -106,6 +110,7 @@ def _refuse_a_modules_name(name: str) -> None:
 
 def _refuse_if_in_the_way(root: Path) -> None:
     """Hidden files are ignored, so that a project can be written into a fresh git clone."""
+    undo_killed_write(root)
     if (root / MANIFEST).is_file():
         fix = f"To add a kernel to it, pass --out {root.name}; for a new one, another folder."
         raise UsageError(f"There is a project at {root} already.", fix)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..builder.variant import read_sources
 from ..core.card import Use, read_uses
+from ..core.commands import command
 from ..core.errors import Refused, UsageError
 from ..core.files import (
     Files,
@@ -19,7 +20,7 @@ from ..core.files import (
 from ..core.generator import VERSION
 from ..core.lock import LOCK, Lock
 from ..core.project import MANIFEST, MODEL_CONFIG, KernelEntry, Project
-from ..model import EXAMPLES, dump_config, dump_examples, project_model, with_examples
+from ..model import EXAMPLES, dump_config, dump_examples, own_model, resolve_model, with_examples
 from ..model.hub_defaults import lost_if_replaced
 from ..plan.conflicts import refuse_conflicts, replaced_paths, with_use
 from ..plan.facts import Facts
@@ -79,6 +80,7 @@ class Draft:
             changed=tuple(sorted(changes.keys() & before.keys() & after.keys())),
             dry_run=dry_run,
             removed=tuple(sorted(before.keys() - after.keys())),
+            model_options=self.facts.source.options,
         )
 
     def _with_recipe(self, recipe: Recipe, request: Request) -> "Draft":
@@ -97,10 +99,12 @@ class Draft:
                 return draft
             faults.append(fault)
         beside = ", beside the project's other kernels" if self.uses else ""
-        scan = self.facts.scan_command
+        fix = f"See what fits: {self.facts.scan_command}"
+        if project := self.destination.project:
+            fix = f"Test those first: {command('check', project.root, *self.facts.source.options)}"
         raise Refused(
             f"{spec.layer} doesn't reproduce {self.facts.model_type}{beside}: {faults[0]}.",
-            "Test those first: kernelgen check" if self.uses else f"See what fits: {scan}",
+            fix,
         )
 
     def _proposals(self, recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
@@ -177,20 +181,15 @@ class Draft:
 def start_draft(destination: Destination) -> Draft:
     project, options = destination.project, destination.options
     typed = str(options.model).strip() if options.model else None
-    source = project_model(project, typed, trust_remote_code=options.trust_remote_code)
+    trust = options.trust_remote_code
+    if project:
+        source = own_model(project, typed, trust_remote_code=trust)
+    else:
+        source = resolve_model(typed, trust_remote_code=trust)
     if options.inputs:
         source = with_examples(source, options.inputs)
     empty = Draft(destination, Facts(source, typed, str(options.inputs or "").strip() or None))
-    if project is None:
-        return empty
-    if typed:
-        own = project_model(project, trust_remote_code=options.trust_remote_code)
-        if dump_config(own) != dump_config(source):
-            raise UsageError(
-                f"{project.name} is a project for {project.model}, not for {source.name}.",
-                "Leave out --model, or start another project with --out.",
-            )
-    return _opened(empty, project)
+    return _opened(empty, project) if project else empty
 
 
 def _opened(empty: Draft, project: Project) -> Draft:
@@ -206,7 +205,8 @@ def _opened(empty: Draft, project: Project) -> Draft:
         raise UsageError(
             f"{project.name} needs an update before it takes another kernel, and the update "
             f"conflicts with your edits to {', '.join(conflicts)}.",
-            "Run `kernelgen update`, resolve the conflicts, and add the kernel again.",
+            f"Run `{command('update', project.root, *empty.facts.source.options)}`, resolve the "
+            "conflicts, and add the kernel again.",
         )
     notes = (
         f"This also updates {project.name} to the templates of kernelgen {VERSION}.",

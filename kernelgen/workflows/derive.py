@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..builder.variant import read_sources
 from ..compare.op import fault_in_op
+from ..core.commands import command
 from ..core.errors import Refused, UsageError, suggest
 from ..core.files import Files, decoded, encoded, refuse_unsafe_changes
 from ..core.lock import LOCK, Lock, edited_by_hand, write_derived
@@ -117,7 +118,7 @@ def _open(project: Project) -> _Package:
     if lock is None or not is_current(project, lock):
         raise UsageError(
             f"{project.name} has no {LOCK} from this kernelgen, so your edits can't be told apart.",
-            "Run this first: kernelgen update",
+            f"Run this first: {command('update', project.root)}",
         )
     return _Package(project, files, lock)
 

@@ -36,6 +36,7 @@ class Optimized:
     snippet: str
     report: Report
     speed: Results | None  # None without a GPU, or when the check failed
+    model_options: tuple[str, ...] = ()  # what a command on the project needs, to load its model
 
     @property
     def ok(self) -> bool:
@@ -69,15 +70,14 @@ def optimize(
         worker.start()  # it does its imports while the kernels are written
         draft, dropped = choose_kernels(empty, train=train, timed=has_gpu)
         written = draft.write()
-        report = check_with_weights(
-            written.root, empty.facts.source, trust_remote_code=trust_remote_code
-        )
+        report = check_with_weights(written.root, empty.facts.source)
     speed = None
     if has_gpu and report.ok:
-        only = ["layers", "model"]
-        speed = bench(written.root, only=only, peers=["eager"], trust_remote_code=trust_remote_code)
+        speed = _timed(written.root, draft, "layers", "model")
     snippet = find_snippet(read_text(open_project(written.root).card))
-    return Optimized(written.root, written.layers, dropped, str(snippet), report, speed)
+    return Optimized(
+        written.root, written.layers, dropped, str(snippet), report, speed, written.model_options
+    )
 
 
 def choose_kernels(empty: Draft, *, train: bool, timed: bool) -> tuple[Draft, dict[str, str]]:
@@ -149,18 +149,26 @@ def _fill(empty: Draft, offered: Sequence[Candidate]) -> tuple[Draft, dict[str, 
 
 
 def _not_paying(draft: Draft) -> dict[str, str]:
-    trust_remote_code = draft.destination.options.trust_remote_code
     with tempfile.TemporaryDirectory() as scratch:
         elsewhere = replace(draft.destination, root=Path(scratch))
         replace(draft, destination=elsewhere).write()
         try:
-            timed = bench(
-                scratch, only=["layers"], peers=["eager"], trust_remote_code=trust_remote_code
-            )
+            timed = _timed(Path(scratch), draft, "layers")
         except KernelgenError as error:
             log.warning("Keeping every kernel, as they couldn't be timed: %s", error.message)
             return {}
     return {verdict.layer: verdict.reason for verdict in timed.verdicts if verdict.pays is False}
+
+
+def _timed(root: Path, draft: Draft, *only: str) -> Results:
+    source = draft.facts.source
+    return bench(
+        root,
+        model=source.code_folder,
+        only=only,
+        peers=["eager"],
+        trust_remote_code=source.has_own_code,
+    )
 
 
 def _project_name(model: str) -> str:

@@ -3,7 +3,6 @@
 import copy
 import logging
 import re
-import shlex
 import sys
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers import PreTrainedModel
 from ..compare.checkpoints import unloaded
 from ..compare.proof import try_on_twin
 from ..core.card import find_snippet
+from ..core.commands import command
 from ..core.errors import KernelgenError, Refused, UsageError
 from ..core.project import StrPath, read_text
 from ..loading.adapters import apply_adapter, read_adapter
@@ -153,7 +153,7 @@ def _require_stock_keys(
         raise KernelgenError(
             f"With these kernels, {keys['missing'][0]} is left unloaded and the "
             f"checkpoint's {keys['unexpected'][0]} unused.",
-            f"Find out why: kernelgen check --model {shlex.quote(source.name)}",
+            f"Find out why: {command('check', '--model', *_naming(source))}",
         )
 
 
@@ -176,8 +176,12 @@ def _fault_on_twin(package: Package, source: ModelSource) -> str | None:
     return fault
 
 
+def _naming(source: ModelSource) -> tuple[str, ...]:
+    return source.checkpoint or source.name, *source.trust_option
+
+
 def _misfit(source: ModelSource, fault: str) -> Refused:
     return Refused(
         f"These kernels don't fit {source.name}: {fault}.",
-        f"Write ones that do: kernelgen optimize {shlex.quote(source.name)}",
+        f"Write ones that do: {command('optimize', *_naming(source))}",
     )

@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..core.commands import command
 from ..core.errors import KernelgenError, Refused
 from ..core.files import Files, changes_between, decoded, refuse_unsafe_changes, write_files
 from ..core.lock import LOCK
 from ..core.project import MANIFEST, Project, StrPath, find_project
-from ..model import project_model
+from ..model import own_model
 from ..plan.facts import Facts
 from ..publishing.compatibility import breaks
 from ..publishing.interface import Unreadable, read_interface
@@ -36,6 +37,7 @@ class Updated:
     fault: str | None  # what goes wrong on the twin
     breaks: tuple[str, ...]  # what would break for users of the package as it was
     dry_run: bool
+    model_options: tuple[str, ...] = ()  # what a command on the project needs, to load its model
 
     @property
     def ok(self) -> bool:
@@ -48,20 +50,25 @@ class Updated:
 
 
 def update(
-    project: StrPath | None = None, *, dry_run: bool = False, trust_remote_code: bool = False
+    project: StrPath | None = None,
+    *,
+    model: str | None = None,
+    dry_run: bool = False,
+    trust_remote_code: bool = False,
 ) -> Updated:
     """Bring a project up to this kernelgen and this Transformers, keeping its owner's edits.
 
     Where an edit conflicts, the file gets git's conflict marks and the result isn't `ok`.
+    `model` is the folder of the project's model, if that has code of its own there.
     """
     found = find_project(project)
     files = read_project(found)
-    facts = Facts(project_model(found, trust_remote_code=trust_remote_code))
+    facts = Facts(own_model(found, model, trust_remote_code=trust_remote_code))
     log.info("Comparing %s with today's templates", found.name)
     plan = plan_update(found, files, facts)
     before, merged = plan.read, plan.merged
 
-    fault = None if merged.conflicts else _prove(plan, facts)
+    fault = None if merged.conflicts else _prove(found, plan, facts)
     previous = _previous_interface(found, plan)
     broken = () if merged.conflicts or fault else tuple(_breaks(found, previous, merged.files))
     if _changes_sources(found, plan):
@@ -83,10 +90,11 @@ def update(
         fault=fault,
         breaks=broken,
         dry_run=dry_run,
+        model_options=facts.source.options,
     )
 
 
-def _prove(plan: UpdatePlan, facts: Facts) -> str | None:
+def _prove(project: Project, plan: UpdatePlan, facts: Facts) -> str | None:
     """A fault that comes from the owner's edits is returned. One of ours stops the update."""
     log.info("Trying the result on a twin of %s", facts.source.name)
     files = plan.merged.files
@@ -98,7 +106,8 @@ def _prove(plan: UpdatePlan, facts: Facts) -> str | None:
     if fault and (ours := find_fault(unedited, facts)):
         raise Refused(
             f"Today's templates don't reproduce {facts.model_type}: {ours}. Nothing was updated.",
-            "See whether the project is right as it is: kernelgen check",
+            "See whether the project is right as it is: "
+            + command("check", project.root, *facts.source.options),
         )
     return fault
 

@@ -1,31 +1,30 @@
 """Proving a package on a model's real weights, when that costs no download."""
 
 import json
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
 from ..checks import Report, check
+from ..core.commands import command
 from ..core.project import read_text
 from ..model import ModelSource
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def check_with_weights(root: Path, source: ModelSource, *, trust_remote_code: bool) -> Report:
+def check_with_weights(root: Path, source: ModelSource) -> Report:
     """Every default check, with `real-weights` if the model's weights are on this machine."""
-    checkpoint = source.checkpoint
+    checkpoint, trust = source.checkpoint, source.has_own_code
     if checkpoint and is_at_hand(checkpoint):
-        return check(root, model=checkpoint, trust_remote_code=trust_remote_code)
+        return check(root, model=checkpoint, trust_remote_code=trust)
 
-    report = check(root, trust_remote_code=trust_remote_code)
-    folder = root.relative_to(Path.cwd()) if root.is_relative_to(Path.cwd()) else root
-    command = ["kernelgen", "check", str(folder), "--only", "real-weights"]
-    command += ["--model", checkpoint or "CHECKPOINT", *["--trust-remote-code"] * trust_remote_code]
+    report = check(root, model=source.code_folder, trust_remote_code=trust)
+    weights = "--model", checkpoint or "CHECKPOINT", *source.trust_option
     why = "The weights aren't downloaded" if checkpoint else "Only a config was given"
-    detail = f"{why}. To prove the real logits:\n{shlex.join(command)}"
+    prove = command("check", root, "--only", "real-weights", *weights)
+    detail = f"{why}. To prove the real logits:\n{prove}"
     checks = (replace(c, detail=detail) if c.name == "real-weights" else c for c in report.checks)
     return replace(report, checks=tuple(checks))
 

@@ -1,3 +1,6 @@
+import hashlib
+import itertools
+import json
 import os
 import signal
 import subprocess
@@ -10,7 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgen import UsageError
-from kernelgen.core.files import decoded, edit_file, encoded, read_tree, write_files, write_tree
+from kernelgen.core.files import (
+    decoded,
+    edit_file,
+    encoded,
+    read_tree,
+    undo_killed_write,
+    write_files,
+    write_tree,
+)
 
 BEFORE = {"a.py": b"a\n", "old/b.py": b"b\n", "c.py": b"c\n"}
 CHANGES = {"a.py": b"A\n", "new/b.py": b"b\n", "old/b.py": None, "c.py": b"C" * 5000}
@@ -107,6 +118,56 @@ pathlib.Path.replace = lambda *paths: (replace(*paths), os.kill(os.getpid(), {in
 """
     assert write_in_a_child(root, setup).returncode == -number
     assert read_tree(root) == AFTER
+
+
+def killed_after(steps):
+    """Set-up for a child that dies once it has made so many changes on the disk."""
+    return f"""
+left = [{steps}]
+def counted(change):
+    def call(*args, **kwargs):
+        change(*args, **kwargs)
+        left[0] -= 1
+        if not left[0]:
+            os.kill(os.getpid(), signal.SIGKILL)
+    return call
+for name in ("replace", "rename", "unlink", "mkdir", "rmdir", "fsync"):
+    setattr(os, name, counted(getattr(os, name)))
+"""
+
+
+@posix_only
+def test_a_kill_at_any_step_leaves_all_of_the_change_or_none(tmp_path):
+    seen = []
+    for steps in itertools.count(1):
+        write_tree(root := tmp_path / str(steps), BEFORE)
+        if write_in_a_child(root, killed_after(steps)).returncode == 0:
+            break
+        undo_killed_write(root)
+        seen.append(read_tree(root))
+        assert seen[-1] in (BEFORE, AFTER)
+        assert {path.name for path in root.iterdir()} == {n.split("/")[0] for n in seen[-1]}
+    assert BEFORE in seen and AFTER in seen
+
+
+@posix_only
+def test_an_edit_after_a_kill_is_kept(root):
+    setup = """
+replace = pathlib.Path.replace
+pathlib.Path.replace = lambda *paths: (replace(*paths), os.kill(os.getpid(), signal.SIGKILL))
+"""
+    write_in_a_child(root, setup)
+    assert (root / "a.py").read_bytes() == CHANGES["a.py"]
+    (root / "a.py").write_bytes(b"mine")
+    undo_killed_write(root)
+    assert read_tree(root) == BEFORE | {"a.py": b"mine"}
+
+
+def test_a_journal_from_elsewhere_reaches_nothing_outside_the_folder(tmp_path):
+    entries = json.dumps({"../other": hashlib.sha256(b"theirs").hexdigest()}).encode()
+    write_tree(tmp_path, {"other": b"theirs", "root/.kernelgen-writing/journal.json": entries})
+    undo_killed_write(tmp_path / "root")
+    assert read_tree(tmp_path) == {"other": b"theirs"}
 
 
 @posix_only

@@ -1,11 +1,15 @@
 """A module that Transformers doesn't have, in a model that ships its own code."""
 
 import json
+import re
+import shlex
 
 import pytest
 from transformers import dynamic_module_utils
+from typer.testing import CliRunner
 
 import kernelgen
+from kernelgen.cli import app
 
 pytestmark = pytest.mark.thorough
 
@@ -75,6 +79,35 @@ def test_a_class_of_the_models_own_gets_a_kernel(options, tmp_path):
     names = ["imports", "logits", "train", "save", "backward", "kernel-ran"]
     report = kernelgen.check(root, only=names, **options)
     assert [(r.name, r.detail) for r in report.checks if r.status != "passed"] == []
+
+
+def pasted(line, *more):
+    result = CliRunner().invoke(app, [*shlex.split(line)[1:], *more])
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_each_suggested_command_works_as_pasted(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scanned = pasted("kernelgen scan home --trust-remote-code")
+    norm, *others = sorted(re.findall(r"kernelgen .*", scanned), key=lambda c: "rmsnorm" not in c)
+    assert all(line.endswith("--trust-remote-code") for line in others)
+    pasted(norm)
+    # The name makes a class that is called as the model's own is.
+    own = "kernelgen new dynamic-tanh --replaces DynamicTanh --model home --trust-remote-code"
+    check = re.search(r"kernelgen check.*", pasted(own))[0]  # there are two projects by now
+    assert "1 passed" in pasted(check, "--only", "logits")
+
+    refusal = CliRunner().invoke(app, ["update", "rmsnorm", "--trust-remote-code"]).output
+    assert "Name that folder with --model" in refusal
+    assert "up to date" in pasted("kernelgen update rmsnorm --trust-remote-code --model home")
+    assert "Added" in pasted(own, "--out", "rmsnorm")
+
+
+def test_optimize_checks_it_too(options, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelgen.checks.catalog.GROUPS", {"model": ("logits",)})
+    result = kernelgen.optimize(out=tmp_path / "all", **options)
+    assert [check.status for check in result.report.checks] == ["passed"]
 
 
 def test_one_that_needs_more_than_torch_is_refused(options, tmp_path):

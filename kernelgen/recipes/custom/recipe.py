@@ -60,6 +60,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
 
 def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, found: LayerCode) -> KernelSpec:
     layer, stock = str(request.name), facts.modules[facts.paths_by_class[cls][0]]
+    layer = f"Custom{layer}" if layer == cls.__name__ else layer  # layers.py holds both classes
     forward = copy.deepcopy(found.forward)
     use_new_names(forward, request)
     init = None if request.stateless else _init_of(cls)
