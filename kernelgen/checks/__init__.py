@@ -7,7 +7,7 @@ from ..core.commands import command
 from ..core.errors import UsageError
 from ..core.project import StrPath
 from ..loading.package import open_package, require_uses
-from .catalog import STARTED_WITH, group_of, select
+from .catalog import COMPILING, STARTED_WITH, group_of, select
 from .job import Job, Options
 from .report import CheckResult, Report
 from .supervisor import supervise, warm_worker
@@ -48,7 +48,7 @@ def check(
 
     options = Options(seed=seed, full=full, real_weights=model is not None)
     limit = timeout or (FULL_TIMEOUT if full else TIMEOUT)
-    running_order = tuple(sorted(names, key=STARTED_WITH.__contains__))
+    running_order = tuple(sorted(names, key=(*STARTED_WITH, COMPILING).__contains__))
     report = supervise(Job(package, running_order, model, trust_remote_code, options, limit))
     results = sorted(report.checks, key=lambda result: names.index(result.name))
 

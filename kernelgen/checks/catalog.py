@@ -41,6 +41,7 @@ GROUPS = {
         "backward",
         "float16",
         "bfloat16",
+        "coverage",
         "sizes",
         "widths",
         "loss-sizes",
@@ -58,8 +59,10 @@ GROUPS = {
         "gpu-targets",
     ),
 }
-# These work in another process. Their `start` runs with the named group, and their `run` last.
-STARTED_WITH = {"standalone": "model", "gpu-targets": "layer"}
+# It works in another process. Its `start` runs with the named group, and its `run` last.
+STARTED_WITH = {"standalone": "model"}
+# It has a worker of its own, since Triton can't compile in a process where it interprets.
+COMPILING = "gpu-targets"
 # Every file in optional/ is a check that runs only when it is asked for.
 OPTIONAL = tuple(
     module.name.replace("_", "-")

@@ -4,73 +4,98 @@ import logging
 import re
 import signal
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..core.errors import KernelgenError
 from ..core.processes import Child, ChildFailed
+from .catalog import COMPILING
 from .job import Job, Ready, Step
 from .places import in_package
 from .report import CheckResult, Report
-from .worker import run_job, warm_up, warm_up_fully
+from .worker import run_job, warm_up, warm_up_fully, warm_up_to_compile
 
 log = logging.getLogger(__name__)
 
 MOST_HANGS = 3  # a kernel that hangs usually hangs in every check
 _OUT_OF_TIME = "No answer within the time limit"
 
-_shared_worker: ContextVar[Child | None] = ContextVar("worker", default=None)
+
+class Workers(NamedTuple):
+    main: Child
+    compiling: Child
+
+
+_shared_workers: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 
 @contextmanager
-def warm_worker(*, fully: bool = True) -> Iterator[Child]:
-    """Let every `check` in the block share one worker's imports. Each runs in a fresh fork."""
-    if shared := _shared_worker.get():
+def warm_worker(*, fully: bool = True) -> Iterator[Workers]:
+    """Let every `check` in the block share the workers' imports. Each runs in a fresh fork."""
+    if shared := _shared_workers.get():
         yield shared
         return
-    with closing(Child(warm_up=warm_up_fully if fully else warm_up)) as worker:
-        token = _shared_worker.set(worker)
+    with (
+        closing(Child(warm_up=warm_up_fully if fully else warm_up)) as main,
+        closing(Child(warm_up=warm_up_to_compile)) as compiling,
+    ):
+        token = _shared_workers.set(workers := Workers(main, compiling))
         try:
-            yield worker
+            yield workers
         finally:
-            _shared_worker.reset(token)
+            _shared_workers.reset(token)
 
 
 def supervise(job: Job) -> Report:
     results: list[CheckResult] = []
     log.info("Running %d check%s", len(job.names), "s" * (len(job.names) > 1))
+    names = tuple(name for name in job.names if name != COMPILING)
+    ready = compiled = None
     # The scratch folder is made here, because a worker that crashes can't clean up.
     with (
         tempfile.TemporaryDirectory(prefix="kernelgen-check-") as scratch,
-        warm_worker(fully=False) as worker,
+        warm_worker(fully=False) as workers,
+        ExitStack() as unfinished,
     ):
-        while len(results) < len(job.names):
-            rest = replace(job, names=job.names[len(results) :])
-            ready, more = _attempt(worker, rest, Path(scratch), job.names)
+        if COMPILING in job.names:  # it works beside the others, and is read last
+            compiled = workers.compiling.stream(
+                run_job, replace(job, names=(COMPILING,)), Path(scratch)
+            )
+            unfinished.callback(workers.compiling.stop)
+        while len(results) < len(names):
+            rest = replace(job, names=names[len(results) :])
+            events = workers.main.stream(run_job, rest, Path(scratch))
+            ready, more = _collect(workers.main, events, job)
             results += more
             if sum(_OUT_OF_TIME in result.detail for result in results) >= MOST_HANGS:
                 why = f"{MOST_HANGS} checks have already run out of time."
-                results += [CheckResult(name, "skipped", why) for name in job.names[len(results) :]]
+                results += [CheckResult(name, "skipped", why) for name in names[len(results) :]]
+        if compiled:
+            other, more = _collect(workers.compiling, compiled, job)
+            ready, results = ready or other, results + more
+            unfinished.pop_all()
+    assert ready
     return Report(tuple(results), ready.model, ready.hardware, ready.versions)
 
 
-def _attempt(
-    worker: Child, job: Job, scratch: Path, all_names: tuple[str, ...]
+def _collect(
+    worker: Child, events: Generator[Any, None, None], job: Job
 ) -> tuple[Ready, list[CheckResult]]:
     """The results of one worker process. If it dies, the check that was running fails."""
     results, ready, step = [], None, None
     try:
-        with closing(worker.stream(run_job, job, scratch)) as events:
+        with closing(events):
             for event in events:
                 match event:
                     case Ready():
                         ready = event
                     case Step():
                         if step is None:
-                            progress = (all_names.index(event.check), len(all_names))
+                            progress = (job.names.index(event.check), len(job.names))
                             log.debug("Checking %s", event.check, extra={"progress": progress})
                         step = event
                     case CheckResult():

@@ -7,10 +7,11 @@ from importlib import import_module
 from pathlib import Path
 
 from ..core.processes import Send, set_time_limit
+from .catalog import COMPILING
 from .job import Job, Ready, Step
 
 
-def warm_up() -> bool:
+def warm_up(*, interpret: bool = True) -> bool:
     """Do the slow imports. True if jobs can run in forks, which CUDA doesn't survive."""
     faulthandler.enable()  # a crash prints its stack, which names the package's line
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -18,9 +19,15 @@ def warm_up() -> bool:
     # Starting Inductor's pool of workers takes longer than compiling these small graphs.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     gpu = import_module("torch").cuda.is_available()
-    os.environ["TRITON_INTERPRET"] = "0" if gpu else "1"  # read when Triton is imported
+    os.environ["TRITON_INTERPRET"] = str(int(interpret and not gpu))  # read at Triton's import
     import_module(".runner", __package__)
     return not gpu
+
+
+def warm_up_to_compile() -> bool:
+    """For a worker that sees no GPU, and leaves Triton's compiler on."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return warm_up(interpret=False)
 
 
 def warm_up_fully() -> bool:
@@ -38,6 +45,9 @@ def run_job(send: Send, job: Job, scratch: Path) -> None:
     from .harness import machine
     from .runner import results
 
+    # Two workers run side by side, and threads that spin for a busy core are slower than none.
+    torch = import_module("torch")
+    torch.set_num_threads(1 if COMPILING in job.names else max(1, torch.get_num_threads() - 1))
     os.chdir(job.folder)
     source = project_model(job.package.project, job.model, trust_remote_code=job.trust_remote_code)
     send(Ready(source.name, machine.describe(), machine.versions()))

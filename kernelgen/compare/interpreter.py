@@ -1,6 +1,8 @@
 """Triton's interpreter, extended to record launches and to check memory accesses."""
 
-from collections.abc import Callable, Iterator
+import inspect
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +18,14 @@ from .outcomes import Skipped
 
 @dataclass(frozen=True)
 class RecordedLaunch:
-    module: str
-    name: str
+    functions: tuple[tuple[str, str], ...]  # module and name: the kernel's, then its arguments'
     args: tuple[Any, ...]  # with each tensor replaced by an empty one of its dtype
     kwargs: dict[str, Any]
+    programs: int
+
+    @property
+    def name(self) -> str:
+        return self.functions[0][1]
 
 
 class Interpreter:
@@ -41,9 +47,15 @@ class Interpreter:
         with triton.emulating_gpu(), triton.intercepting_launches(self._launch):
             yield
 
-    def _launch(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    def _launch(self, function: Any, args: Any, kwargs: Any, run: Any) -> Any:
         empty = _emptied(args), {name: _emptied(value) for name, value in kwargs.items()}
-        self.launches.append(RecordedLaunch(function.__module__, function.__name__, *empty))
+        given = filter(None, map(triton.kernel_name, (*args, *kwargs.values())))
+        functions = (function.__module__, function.__name__), *given
+        if callable(grid := run.keywords["grid"]):
+            bound = inspect.signature(function).bind_partial(*args)
+            bound.apply_defaults()
+            grid = grid(bound.arguments | kwargs)
+        self.launches.append(RecordedLaunch(functions, *empty, math.prod(grid)))
         if self._dry:
             return None
         try:
@@ -58,4 +70,6 @@ class Interpreter:
 def _emptied(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
         return torch.empty(0, dtype=argument.dtype)
+    if hasattr(argument, "block_shape"):  # a descriptor, which holds a tensor
+        return type(argument)
     return tuple(map(_emptied, argument)) if type(argument) is tuple else argument

@@ -20,6 +20,20 @@ def intercepting(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> 
     return Interceptor()
 
 
+def without_matmuls() -> TorchDispatchMode:
+    """For a dry run, whose values don't matter: a matmul gives zeros, and takes no time."""
+
+    def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.overloadpacket.__name__ not in ("mm", "addmm", "bmm", "addmm_"):
+            return op(*args, **kwargs)
+        if written := written_by(op, args, kwargs):
+            return written[0].zero_()
+        *_, a, b = (arg for arg in args if isinstance(arg, torch.Tensor))
+        return a.new_zeros(*a.shape[:-1], b.shape[-1])
+
+    return intercepting(run)
+
+
 def moves_data(op: Any) -> bool:
     """Whether this operator is a launch on a GPU."""
     return not (op.is_view or op.__name__.startswith(("empty", "new_empty", "_unsafe_view")))

@@ -1,4 +1,4 @@
-"""The private names of Triton: its interpreter, and compiling for a GPU that isn't present.
+"""The private names of Triton: its interpreter.
 
 Triton is imported inside each function: it reads TRITON_INTERPRET on import, and exists only on
 Linux.
@@ -10,17 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from importlib import import_module, util
-from types import SimpleNamespace
+from importlib import util
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
-
-from ..core.errors import root_cause
-
-_TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
 
 @cache
@@ -85,7 +80,8 @@ def speed_up_interpreter() -> None:
 def intercepting_launches(on_launch: Callable[..., Any]) -> Iterator[None]:
     """Replace each interpreted launch by `on_launch(python_function, args, kwargs, run)`.
 
-    `run()` does the launch. An error in the kernel is the `__cause__` of what it raises.
+    `run()` does the launch, and has the `grid` among its keywords. An error in the kernel is the
+    `__cause__` of what it raises.
     """
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -176,38 +172,3 @@ def kernel_name(thing: Any) -> tuple[str, str] | None:
     if type(thing).__module__.startswith("triton.runtime") and hasattr(thing, "fn"):
         return thing.fn.__module__, thing.fn.__name__
     return None
-
-
-def find_kernel(module: str, name: str) -> Any:
-    """The `triton.jit` function of that name at the top level of `module`, or None."""
-    import triton
-
-    for found in vars(import_module(module)).values():
-        while isinstance(found, triton.KernelInterface):
-            if isinstance(found, triton.JITFunction) and found.__name__ == name:
-                return found
-            found = found.fn  # unwraps `triton.autotune` and `triton.heuristics`
-    return None
-
-
-def compile_for(target: str, kernel: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Compile as a launch on `target` would. Needs no GPU, and the interpreter must be off.
-
-    Gives the bytes of `shared` memory that the kernel needs, or an `error` and its `place`.
-    """
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    driver = SimpleNamespace(  # all that `warmup` asks of a driver
-        get_current_device=lambda: target,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget(*_TARGETS[target]),
-    )
-    triton.runtime.driver.set_active(driver)
-    try:
-        return {"shared": kernel.warmup(*args, grid=(1,), **kwargs).metadata.shared}
-    except Exception as error:
-        cause = root_cause(error)
-        lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()
-        place = kernel.fn.__code__.co_filename, kernel.fn.__code__.co_firstlineno
-        return {"error": f"{type(cause).__name__}: {' '.join(lines[:3])[:300]}", "place": place}

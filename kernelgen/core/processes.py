@@ -69,7 +69,7 @@ class Child:
         return self._answers()
 
     def close(self) -> None:
-        self._stop()
+        self.stop()
         self._output.close()
 
     def start(self) -> None:
@@ -84,6 +84,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
+            pipesize=2**18,  # so that it can work on while nobody reads
             env={name: value for name, value in variables.items() if value is not None},
         )
         self._write(self._warm_up)
@@ -107,7 +108,7 @@ class Child:
             value = self._process.wait()
         finally:
             if kind != "ended":
-                self._stop()
+                self.stop()
         if refusal:
             message, fix, is_usage = refusal
             raise (UsageError if is_usage else KernelgenError)(message, fix)
@@ -119,7 +120,8 @@ class Child:
         self._output.seek(0)
         return self._output.read().decode(errors="replace")
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """End whatever it is doing. The next function starts a new process."""
         process, self._process = self._process, None
         if process is None:
             return

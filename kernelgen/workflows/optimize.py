@@ -66,8 +66,9 @@ def optimize(
     empty = start_draft(destination)
     log.info("Looking for kernels that fit %s", empty.facts.source.name)
     has_gpu = torch.cuda.is_available()
-    with warm_worker() as worker:
-        worker.start()  # it does its imports while the kernels are written
+    with warm_worker() as workers:
+        for worker in workers:  # they do their imports while the kernels are written
+            worker.start()
         draft, dropped = choose_kernels(empty, train=train, timed=has_gpu)
         written = draft.write()
         report = check_with_weights(written.root, empty.facts.source)

@@ -56,20 +56,33 @@ def cached_steps(subject: Subject) -> list[CachedStep]:
     return steps
 
 
+def masked_steps(subject: Subject) -> list[CachedStep]:
+    """In the small twin, after as long a cache as it takes, whose first token is padding."""
+    for pair in filter(_takes_cache, subject.pairs):
+        subject.step(f"Filling a cache for {pair.label}", timed=False)
+        with suppress(StockFailed), by_stock():
+            return [_after(min(LONG, _longest(pair)), pair, padded=True)]
+    return []
+
+
+def _longest(pair: Pair) -> int:
+    """On a GPU, a position past the end of a table is an error that nothing can catch."""
+    config = pair.models.stock.config.get_text_config(decoder=True).to_dict()
+    limits = [value for key, value in config.items() if _POSITIONS.search(key) and value]
+    return int(min(limits, default=2 * LONG) / 1.1)
+
+
 def _takes_cache(pair: Pair) -> bool:
     names = (name for m in pair.stock.modules() for name in inspect.signature(m.forward).parameters)
     return pair.models.stock.can_generate() and any(re.search("cache|past", n) for n in names)
 
 
 def _suits_a_long_cache(pair: Pair, short: CachedStep) -> bool:
-    config = pair.models.stock.config.get_text_config(decoder=True).to_dict()
-    limits = [value for key, value in config.items() if _POSITIONS.search(key) and value]
     layers = [vars(layer) for cache in short.caches.values() for layer in _layers(cache)]
     numbers = sum(tensor.numel() for tensor in tensors_in(layers)) * LONG // SHORT
     return (
         bool(re.search("head|all sizes|^$", pair.note))
-        # On a GPU, a position past the end of a table is an error that nothing can catch.
-        and all(limit > 1.1 * LONG for limit in limits)
+        and _longest(pair) >= LONG
         # A recurrent state doesn't grow, and its stock code is slow.
         and not any("state" in name for layer in layers for name in layer)
         and (numbers <= CAPPED_CACHE or not pair.setup.capped)
@@ -77,7 +90,7 @@ def _suits_a_long_cache(pair: Pair, short: CachedStep) -> bool:
 
 
 @torch.no_grad()
-def _after(tokens: int, pair: Pair) -> CachedStep:
+def _after(tokens: int, pair: Pair, padded: bool = False) -> CachedStep:
     models = pair.models
     has_encoder = models.stock.config.is_encoder_decoder
     key, rest = ("decoder_input_ids", models.inputs(1, 3)) if has_encoder else ("input_ids", {})
@@ -88,6 +101,10 @@ def _after(tokens: int, pair: Pair) -> CachedStep:
         if not (caches := {name: v for name, v in output.items() if isinstance(v, Cache)}):
             raise StockFailed("The stock model returns no cache.")
     label = f"{pair.label}, one step after {tokens} cached tokens, float32"
+    if padded:
+        mask = torch.ones_like(ids)
+        mask[:, 0] = 0
+        rest, label = rest | {key.replace("input_ids", "attention_mask"): mask}, f"{label}, padded"
     return CachedStep(label, tokens, models, rest | {key: ids[:, -1:]}, caches)
 
 

@@ -29,6 +29,7 @@ class LayerCase:
     grad: bool = False
     frozen: Literal["input", "weights", None] = None
     note: str = ""
+    padded: bool = False  # so that attention gets a mask
     values: Change = _as_is  # of the activations
     layout: Change = _as_is  # of the activations in memory
     gradient: Change = _as_is  # of the gradient that comes in
@@ -36,6 +37,7 @@ class LayerCase:
     def __str__(self) -> str:
         mode = f"{self.frozen} frozen" if self.frozen else "with grad" if self.grad else "no_grad"
         words = [f"{self.size[0]}x{self.size[1]} tokens", dtype_name(self.dtype), mode, self.note]
+        words += ["padded"] * self.padded
         return ", ".join(filter(None, words))
 
 
@@ -62,7 +64,7 @@ def by_size(subject: Subject, *kinds: LayerCase) -> list[tuple[Pair, LayerCase]]
 
 def main_paths(subject: Subject) -> list[tuple[Pair, LayerCase]]:
     """One case for each way through a layer: decoding, a few rows, a prefill and training."""
-    half = torch.bfloat16 if subject.gpu else torch.float16
+    half = subject.half
     cases = [LayerCase(ONE), LayerCase(FEW, half), LayerCase(FEW, grad=True), LayerCase(MANY, half)]
     pairs = subject.true_pairs if subject.gpu else []
     return [(pair, _affordable(pair, case)) for case in cases for pair in subject.pairs + pairs]

@@ -1,11 +1,10 @@
 """Trying one layer on one case: run the kernel, run the stock modules, and compare."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import torch
@@ -45,8 +44,13 @@ class Trial:
         self.pair, self.case = pair, case
         self.setup = pair.setup
         self.setup.step(f"{pair.label}, {case}")
-        self.stock, self.kernel = self._prepared(pair.stock), self._prepared(pair.kernel)
-        self.arguments: Arguments = map_tensors(self._activation, pair.arguments(*case.size))
+        self.kernel = self._prepared(pair.kernel)
+        arguments = pair.arguments(*case.size, case.padded)
+        self.arguments: Arguments = map_tensors(self._activation, arguments)
+
+    @cached_property
+    def stock(self) -> nn.Module:
+        return self._prepared(self.pair.stock)
 
     def _prepared(self, module: nn.Module) -> nn.Module:
         module = copy.deepcopy(module).to(self.case.dtype)
@@ -102,6 +106,9 @@ class Trial:
             by_name = self.pair.translate(by_name)
         results |= {f"gradient of {name}": tensor for name, tensor in by_name.items()}
         return Observed(results, given | _numbered("incoming gradient", incoming))
+
+    def launch(self) -> None:
+        self.run(self.kernel)
 
     def run_kernel(self, arguments: Arguments | None = None, *, call: Any = None) -> Observed:
         with poisoned_memory():
@@ -179,28 +186,10 @@ def _numbered(word: str, tensors: Sequence[torch.Tensor]) -> Tensors:
 
 def in_16_bits(subject: Subject, dtype: torch.dtype) -> str:
     cases = by_size(subject, LayerCase(dtype=dtype), LayerCase(dtype=dtype, grad=True))
-    more = _many_rows_at_true_sizes(subject, dtype) if subject.capped else ()
-    cause = "a sum in 16 bits, or a path that only these dtypes take."
-    return try_all(subject, chain(cases, more), cause)
-
-
-def _many_rows_at_true_sizes(
-    subject: Subject, dtype: torch.dtype
-) -> Iterator[tuple[Pair, LayerCase]]:
-    """A layer may use its tiled matmul only then. Where that is slow, it must be a new kernel."""
-    case = LayerCase(MANY, dtype)
-    for pair in subject.true_pairs:
-        if (pair.by_row and not pair.brief) or _launches_a_new_kernel(subject, pair, case):
-            yield pair, case
-
-
-def _launches_a_new_kernel(subject: Subject, pair: Pair, case: LayerCase) -> bool:
-    interpreter = subject.interpreter
-    with interpreter.dry() as planned, suppress(Exception):  # the real run reports any error
-        if subject.has_triton:
-            Trial(pair, case).run_kernel()
-    ran = {(launch.module, launch.name) for launch in interpreter.launches}
-    return any((launch.module, launch.name) not in ran for launch in planned)
+    if subject.capped:  # a tiled matmul may run only then
+        wide = [pair for pair in subject.true_pairs if pair.by_row and not pair.brief]
+        cases += [(pair, LayerCase(MANY, dtype)) for pair in wide]
+    return try_all(subject, cases, "a sum in 16 bits, or a path that only these dtypes take.")
 
 
 def try_all(

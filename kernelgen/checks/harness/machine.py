@@ -19,6 +19,11 @@ def interprets() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def compiles() -> bool:
+    """Whether Triton can compile here, which it can't once it interprets."""
+    return util.find_spec("triton") is not None and not interprets()
+
+
 def describe() -> str:
     if has_gpu():
         return str(torch.cuda.get_device_name())

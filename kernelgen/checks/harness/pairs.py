@@ -48,7 +48,7 @@ class Pair:
     stock: nn.Module
     kernel: nn.Module
     models: Models
-    recorded: Callable[[int, int], Arguments]  # what the model passes, for a batch and a length
+    recorded: Callable[..., Arguments]  # what the model passes, given `arguments`' own
     width: int
     # Whether its inputs are activations of one shape, and it treats each row alone. Such a layer
     # can be given random inputs of any shape. Any other gets the arguments that a twin passes it.
@@ -73,9 +73,9 @@ class Pair:
     def can_compile(self) -> bool:
         return bool(getattr(self.setup.layers[self.site.use], "can_torch_compile", False))
 
-    def arguments(self, batch: int, tokens: int) -> Arguments:
+    def arguments(self, batch: int, tokens: int, padded: bool = False) -> Arguments:
         if not self.by_row:
-            return self.recorded(batch, tokens)
+            return self.recorded(batch, tokens, *[True] * padded)
         seen = self.recorded(*FIRST_SIZE)
         rank, setup = tensors_in(seen)[0].ndim, self.setup
         rows = (batch * tokens,) if rank == 2 else (batch, tokens, *[1] * (rank - 3))
@@ -143,7 +143,7 @@ def with_first_tensor(arguments: Arguments, tensor: torch.Tensor) -> Arguments:
 
 
 def _record(
-    models: Models, modules: Iterable[nn.Module], batch: int, tokens: int
+    models: Models, modules: Iterable[nn.Module], batch: int, tokens: int, padded: bool = False
 ) -> dict[nn.Module, Arguments]:
     """The arguments of each module's first call, in the order of those calls."""
     calls: dict[nn.Module, Arguments] = {}
@@ -157,7 +157,11 @@ def _record(
             hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
         # Text alone comes first, because an image's places would lengthen it.
         for media in (False, True)[: 1 + bool(models.twin.feed.media)]:
-            models.stock(**models.inputs(batch, tokens, media), **without_cache(models.stock))
+            inputs = models.inputs(batch, tokens, media)
+            if padded and "input_ids" in inputs:
+                inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+                inputs["attention_mask"][0, -tokens // 3 :] = 0
+            models.stock(**inputs, **without_cache(models.stock))
     return calls
 
 

@@ -16,6 +16,7 @@ from kernels import get_local_kernel
 
 from ...compare.interpreter import Interpreter, RecordedLaunch
 from ...compare.loss import adds_loss
+from ...compat.torch import without_matmuls
 from ...core.card import Use
 from ...loading.package import Package
 from ...model import ModelSource, Skeleton, build_skeleton
@@ -23,6 +24,7 @@ from ..job import Options, Step
 from ..places import source_name
 from . import machine
 from .device_code import DeviceCode, reachable_from
+from .inventory import Kernel, cuda_kernels, triton_kernels
 from .verdict import Failed, Skipped, failing_as, shared
 
 OnStep = Callable[[Step, bool], None]
@@ -42,6 +44,7 @@ class Setup:
         self.scratch, self.cleanup = scratch, cleanup
         self.gpu = machine.has_gpu()
         self.device = "cuda" if self.gpu else "cpu"
+        self.half = torch.bfloat16 if self.gpu else torch.float16  # the interpreter has no bfloat16
         self.capped = not (self.gpu or options.full)
         self.interpreter = Interpreter()
         if machine.interprets():
@@ -149,6 +152,21 @@ class Setup:
         return {use: reachable_from(cls, self.module) for use, cls in self.layers.items()}
 
     @shared
+    def kernels(self) -> list[Kernel]:
+        """Those that this machine can't load count too."""
+        libraries = sorted((self.package.root / "build").rglob("*.so"))
+        compiled = {kernel.name: kernel for path in libraries for kernel in cuda_kernels(path)}
+        try:
+            folder = Path(str(self.module.__file__)).parent
+        except Skipped:
+            folder = self.variants[0]
+        return [*triton_kernels(folder), *compiled.values()]
+
+    def module_of(self, kernel: Kernel) -> str:
+        parts = Path(self.module.__name__, kernel.file).with_suffix("").parts
+        return ".".join(parts).removesuffix(".__init__")
+
+    @shared
     def skeleton(self) -> Skeleton:
         return build_skeleton(self.source)
 
@@ -159,7 +177,7 @@ class Setup:
     @contextmanager
     def dry_run(self) -> Iterator[list[RecordedLaunch]]:
         """Record the launches that a GPU would get, and run none of them."""
-        with self.interpreter.dry() as recorded, ExitStack() as patches:
+        with self.interpreter.dry() as recorded, without_matmuls(), ExitStack() as patches:
             backend = sys.modules.get(f"{self.module.__name__}._support.backend")
             if dtypes := getattr(backend, "DTYPES", None):  # the interpreter's lack bfloat16
                 patches.enter_context(patch.object(backend, "DTYPES", (*dtypes, torch.bfloat16)))

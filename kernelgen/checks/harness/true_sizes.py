@@ -163,7 +163,7 @@ class TrueSizes:
 
         note = "all sizes true" if true == _ALL else f"true {', '.join(dimensions)}"
         try:
-            pairs = self.pairs_of_twin(Asked(true=true), note, wanted, most)
+            pairs = pairs_of_twin(self._models, Asked(true=true), note, wanted, most)
         except (Refused, StockFailed) as error:
             if len(dimensions) == 1:
                 self.refused[dimensions[0]] = str(error)
@@ -176,27 +176,35 @@ class TrueSizes:
         hidden = getattr(self._setup.source.config.get_text_config(), "hidden_size", 0)
         if hidden > CAPPED_HIDDEN_SIZE and not all(pair.by_row for pair in self._small):
             with suppress(Refused, StockFailed):
-                pairs = self.pairs_of_twin(Asked(CAPPED_HIDDEN_SIZE), "hidden size cut", bool)
+                pairs = pairs_of_twin(
+                    self._models, Asked(CAPPED_HIDDEN_SIZE), "hidden size cut", bool
+                )
                 self._add([pair for pair in pairs if not pair.by_row])
-
-    def pairs_of_twin(
-        self, asked: Asked, note: str, wanted: Callable[[nn.Module], bool], most: int | None = None
-    ) -> list[Pair]:
-        setup = self._setup
-        setup.step(f"Building a twin: {note}", timed=False)
-        twin = twin_with_true_sizes(
-            setup.source,
-            self._models.twin,
-            asked,
-            most_numbers=most or PARTIAL_TWIN[setup.capped],
-            wanted=wanted,
-            seed=setup.options.seed,
-        )
-        return [replace(p, note=note) for p in find_pairs(Models(setup, twin))] if twin else []
 
     def _add(self, pairs: list[Pair]) -> None:
         tried = {pair.site.use for pair in self.pairs} if self._setup.capped else set()
         self.pairs += [replace(pair, brief=pair.site.use in tried) for pair in pairs]
+
+
+def pairs_of_twin(
+    models: Models,
+    asked: Asked,
+    note: str,
+    wanted: Callable[[nn.Module], bool],
+    most: int | None = None,
+) -> list[Pair]:
+    """Those of a twin with the layers of `models`, and other sizes."""
+    setup = models.setup
+    setup.step(f"Building a twin: {note}", timed=False)
+    twin = twin_with_true_sizes(
+        setup.source,
+        models.twin,
+        asked,
+        most_numbers=most or PARTIAL_TWIN[setup.capped],
+        wanted=wanted,
+        seed=setup.options.seed,
+    )
+    return [replace(p, note=note) for p in find_pairs(Models(setup, twin))] if twin else []
 
 
 def _sizes_at(site: Site, model: nn.Module) -> set[TrueSize]:

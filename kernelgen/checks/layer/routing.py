@@ -34,7 +34,7 @@ ROUTINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 def run(subject: Subject) -> str:
-    half = torch.bfloat16 if subject.gpu else torch.float16
+    half = subject.half
     kinds = [LayerCase(ONE), LayerCase(SOME, grad=True), LayerCase(SOME, half, grad=True)]
     kinds += [LayerCase(MANY, half, grad=True)] * (not subject.capped)
     cases = [

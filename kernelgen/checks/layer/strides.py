@@ -43,7 +43,7 @@ LAYOUTS: dict[str, Change] = {
 
 
 def run(subject: Subject) -> str:
-    half = torch.bfloat16 if subject.gpu else torch.float16
+    half = subject.half
     # The first case is plain, so that code compiled for an aligned tensor is there to be misused.
     kinds = [LayerCase(ONE), LayerCase(FEW, half), LayerCase(FEW, grad=True)]
     cases = list(kinds)

@@ -15,6 +15,7 @@ from ..harness.layer_trial import Trial, try_all
 from ..harness.pairs import Pair
 from ..harness.resize import resized
 from ..harness.subject import Subject
+from ..harness.true_sizes import pairs_of_twin
 from ..harness.verdict import Failed, Skipped, StockFailed
 
 # Each with the most that any other size of a parameter may be.
@@ -55,7 +56,7 @@ def _in_an_odd_twin(subject: Subject, refused: set[int]) -> list[Pair]:
     for asked in (Asked(hidden, inner), Asked(None, inner)):  # the heads may not divide `hidden`
         try:
             with suppress(Refused, StockFailed):
-                pairs = subject.true_sizes.pairs_of_twin(asked, f"MLP width {inner}", bool)
+                pairs = pairs_of_twin(subject.models, asked, f"MLP width {inner}", bool)
                 return one_for_each_layer([pair for pair in pairs if not pair.by_row])
         except Failed as failure:
             if not (named := [w for w in ODD_WIDTHS if _names_the_width(failure.__cause__, w)]):

@@ -66,7 +66,7 @@ def _uncalled(subject: Subject, model: Any) -> list[Use]:
 def _require_launches(subject: Subject, model: Any, uses: Sequence[Use]) -> set[str]:
     """A layer may keep its kernel for some sizes or dtypes, so try until each has launched one."""
     mode, launched, waiting = "train()" if model.training else "eval()", set[str](), list(uses)
-    for dtype in (torch.float32, torch.bfloat16 if subject.gpu else torch.float16):
+    for dtype in (torch.float32, subject.half):
         for size in ((1, 2), (1, 1)):
             if not waiting:
                 return launched
