@@ -58,7 +58,7 @@ class Planned(NamedTuple):
     @property
     def is_float32(self) -> bool:
         tensors = [getattr(value, "base", value) for value in (*self.args, *self.kwargs.values())]
-        return not any(getattr(t, "dtype", None) is torch.bfloat16 for t in tensors)
+        return not {torch.bfloat16, torch.float16} & {getattr(t, "dtype", None) for t in tensors}
 
 
 @contextmanager

@@ -207,6 +207,7 @@ def _plain_values(source: ModelSource) -> Values:
     values = source.config.to_dict()
     for _, part in parts(values):
         part.pop("quantization_config", None)
+        part.pop("use_mtp", None)  # `generate` would look for a checkpoint's draft layers
         part["dtype"] = "float32"
     return values
 

@@ -18,6 +18,7 @@ from ..plan.facts import Facts
 from ..plan.names import module_name
 from ..plan.spec import KernelSpec
 from .bodies import SUPPORT, bodies
+from .kernel_tests import kernel_tests
 from .markdown import add_items
 from .python import merge_layers, tidy
 from .snippet import with_kernels_table, with_one_line, with_uses
@@ -49,6 +50,8 @@ def add_kernel(
     for kind in ("test", "benchmark"):
         if (RECIPES / spec.recipe.folder / f"{kind}.py.jinja").exists():
             added[f"{kind}s/{kind}_{module_name(spec.layer)}.py"] = _render(spec, kind, module)
+    if settings.backend == "triton":
+        added |= {f"tests/{name}": text for name, text in kernel_tests(shipped, module).items()}
     build = tomlkit.parse(read("build.toml"))
     if settings.backend == "cuda":
         native = [name for name in added if name.startswith("csrc/") and name not in files]

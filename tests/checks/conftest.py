@@ -44,6 +44,16 @@ def decoder_layer_project(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mixture_project(tmp_path_factory):
+    return kernelgen.new("moe-experts", model="mixtral", out=tmp_path_factory.mktemp("new")).root
+
+
+@pytest.fixture(scope="session")
+def loss_project(tmp_path_factory):
+    return kernelgen.new("fused-loss", out=tmp_path_factory.mktemp("new")).root
+
+
+@pytest.fixture(scope="session")
 def experts_project(tmp_path_factory):
     """A scaffold for a layer with an integer input. It has 72 experts, and 4 in the twin."""
     folder = tmp_path_factory.mktemp("new")

@@ -7,7 +7,7 @@ import kernelgen
 pytestmark = pytest.mark.thorough
 
 GPU = torch.cuda.is_available()
-NOT_RUN = {"gpu-targets"} if GPU else {"bfloat16", "cuda-graph", "streams", "large"}
+NOT_RUN = set() if GPU else {"bfloat16", "cuda-graph", "streams", "large"}
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
 
 

@@ -34,7 +34,7 @@ def test_wrong_triton_code_is_found_though_its_reference_is_right(rmsnorm_projec
 def in_a_users_process(project):
     import triton.language as tl
 
-    from kernelgen.compat.triton import compile_for
+    from kernelgen.compat.gpus import GPUS, Planned, compiled_for
 
     def language():
         return [dict(vars(space)) for space in (tl, tl.core, tl.math, tl.tensor, tl.dtype)]
@@ -55,7 +55,7 @@ def in_a_users_process(project):
     def total(x_ptr):
         tl.store(x_ptr, tl.sum(tl.sigmoid(tl.load(x_ptr + tl.arange(0, 64)))))
 
-    return fault, changed, compile_for("sm_90", total, [torch.empty(0)], {})
+    return fault, changed, compiled_for(GPUS[0], Planned(total, (torch.empty(0),), {}))
 
 
 @pytest.mark.thorough
@@ -66,4 +66,4 @@ def test_a_process_without_the_interpreter_runs_it_and_can_still_compile(rmsnorm
     )
     assert fault == "with its Triton code running, its gradients differ from the stock model's"
     assert changed == []
-    assert "error" not in compiled, compiled
+    assert isinstance(compiled, int), compiled

@@ -6,6 +6,7 @@ from torch import nn
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter truncates to bfloat16 where a GPU rounds.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])]
+HALF = DTYPES[-1]
 # The order of a sum shows in float32, and 16 bits hide it.
 FLOOR_ULPS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
 

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...builder.toolchain import run
+from ...core.files import Files
+
+_MAY_HAVE_ANY = re.compile(rb"\bjit\b|program_id")
 
 
 class Kernel(NamedTuple):
@@ -21,21 +24,24 @@ class Kernel(NamedTuple):
         return f"{self.name} ({self.file})" if self.is_triton else self.name
 
 
-def triton_kernels(folder: Path) -> list[Kernel]:
-    """A device function is no kernel: it returns a value, or only other Triton code calls it."""
-    trees = {
-        path.relative_to(folder).as_posix(): ast.parse(path.read_bytes())
-        for path in sorted(folder.rglob("*.py"))
-    }
+def triton_kernels(files: Files) -> list[Kernel]:
+    """A device function is no kernel: it returns a value, or only Triton code can call it."""
+    trees = {file: ast.parse(text) for file, text in files.items() if _MAY_HAVE_ANY.search(text)}
     functions = [(file, node) for file, tree in trees.items() for node in _triton_functions(tree)]
     calls = (call for _, node in functions for call in ast.walk(node) if isinstance(call, ast.Call))
     called = {_last_name(call.func) for call in calls}
     mentioned = {file: _mentioned_on_the_host(tree) for file, tree in trees.items()}
+    writers = {"store", "scatter", "program_id", *(node.name for _, node in functions)}
+
+    def may_write(node: ast.AST) -> bool:
+        names = map(_last_name, ast.walk(node))
+        return any(name in writers or name.startswith("atomic_") for name in names)
+
     return [
         Kernel(node.name, file)
         for file, node in functions
         if not any(isinstance(inner, ast.Return) and inner.value for inner in ast.walk(node))
-        and (node.name not in called or node.name in mentioned[file])
+        and (node.name in mentioned[file] or (node.name not in called and may_write(node)))
     ]
 
 

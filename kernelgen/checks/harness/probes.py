@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,18 +14,19 @@ from ...core.errors import Refused
 from ...model.width import Asked
 from .cached_steps import CachedStep, cached_steps, masked_steps
 from .cases import FEW, ONE, LayerCase, Size, one_for_each_layer
+from .inventory import Kernel
 from .layer_trial import Trial
 from .loss_trial import loss_trials
+from .own_tests import own_tests
 from .pairs import Pair
 from .resize import resized
-from .sampling_trial import sampling_trials
 from .subject import Subject
 from .true_sizes import pairs_of_twin
 from .verdict import Failed, StockFailed
 
 # Kernels are chosen by the number of rows. These pass each usual threshold, up to 1,024.
-SIZES = (ONE, FEW, (2, 35), (2, 78), (8, 78), (14, 78))
-LARGER = ((54, 78), (212, 78))
+SHORT, LONG = (ONE, FEW, (2, 35), (2, 78)), ((8, 78), (14, 78))
+LONGEST = ((54, 78), (212, 78))
 MOST_NUMBERS = 2**23  # in an input
 ROUND_WIDTH = 128  # the least that a tiled matmul takes. A twin's own widths are awkward on purpose
 
@@ -32,35 +34,51 @@ ROUND_WIDTH = 128  # the least that a tiled matmul takes. A twin's own widths ar
 class Probe(NamedTuple):
     label: str
     launch: Callable[[], object]  # runs the package's code alone
-    verify: Callable[[], float]  # compares it with stock, and gives the share of the bound
+    verify: Callable[[], float | None]  # compares its results, and may give the share of the bound
 
 
 def probes(
-    subject: Subject, half: torch.dtype, is_needed: Callable[[], object], *, true_sizes: bool
+    subject: Subject, half: torch.dtype, left: Callable[[], list[Kernel]], *, true_sizes: bool
 ) -> Iterator[Probe]:
-    """Those at small sizes, and at the true ones if asked. Others follow while any `is_needed`."""
+    """Those at small sizes, and at the true ones if asked. Others follow while kernels are `left`.
+
+    The layers come first, since stock is the better witness, and the host's code is tried too.
+    """
     small = [*subject.pairs, *subject.once(round_pairs)] if subject.replacements else []
-    yield from _of_layers(small, SIZES, half)
-    trials: list[Any] = [*loss_trials(subject, half), *sampling_trials(subject)]
-    yield from (Probe(str(trial), trial.launch, trial.verify) for trial in trials)
-    if not small:
-        return
-    yield from map(_of_step, masked_steps(subject))
-    true = _at_true_sizes(subject, half)
+    yield from _of_layers(small, SHORT + LONG, half)
+    yield from (Probe(str(t), t.launch, t.verify) for t in loss_trials(subject, half))
+    true = _at_true_sizes(subject, half) if small else iter(())
+    if small:
+        yield from map(_of_step, masked_steps(subject))
     if true_sizes:
         yield from true
-    rest = chain(_of_layers(small, LARGER, half), true, _many_wide_rows(subject, half))
-    while is_needed() and (probe := next(rest, None)):
+    rest = chain(_of_ops(subject, left), _of_layers(small, LONGEST, half), true)
+    rest = chain(rest, _many_wide_rows(subject, half) if small else ())
+    while left() and (probe := next(rest, None)):
         yield probe
 
 
+def _of_ops(subject: Subject, left: Callable[[], list[Kernel]]) -> Iterator[Probe]:
+    """A file's tests may also reach the other kernels of its folder."""
+    for file in subject.files:
+        if any(Path(kernel.file).parent == Path(file).parent for kernel in left()):
+            yield from (Probe(n, t, t) for n, t in own_tests([file], subject.module.__name__))
+
+
 def _at_true_sizes(subject: Subject, half: torch.dtype) -> Iterator[Probe]:
-    yield from _of_layers(subject.true_pairs, SIZES, half)
+    yield from _of_layers(subject.true_pairs, SHORT, half)
+    pairs = [p for p in subject.true_pairs if p.by_row or not _scans(p.models.stock)]
+    yield from _of_layers(pairs, LONG, half)
     yield from map(_of_step, subject.once(cached_steps))
 
 
+def _scans(model: torch.nn.Module) -> bool:
+    """At true sizes, the stock code of Mamba and its kin takes gigabytes for each sequence."""
+    return any(name.endswith("A_log") for name, _ in model.named_parameters())
+
+
 def _many_wide_rows(subject: Subject, half: torch.dtype) -> Iterator[Probe]:
-    yield from _of_layers([pair for pair in subject.true_pairs if pair.by_row], LARGER, half)
+    yield from _of_layers([pair for pair in subject.true_pairs if pair.by_row], LONGEST, half)
 
 
 def _of_layers(pairs: list[Pair], sizes: Sequence[Size], half: torch.dtype) -> Iterator[Probe]:
@@ -80,7 +98,7 @@ def _cases(pair: Pair, size: Size, half: torch.dtype) -> Iterator[LayerCase]:
     for grad in (False, True)[: 1 + pair.has_backward]:
         yield LayerCase(size, torch.float32, grad)
         yield LayerCase(size, half, grad)
-        if size == SIZES[3] and not pair.by_row:
+        if size == SHORT[-1] and not pair.by_row:
             yield LayerCase(size, half, grad, padded=True)
 
 

@@ -18,6 +18,7 @@ from ...compare.interpreter import Interpreter, RecordedLaunch
 from ...compare.loss import adds_loss
 from ...compat.torch import without_matmuls
 from ...core.card import Use
+from ...core.files import read_tree
 from ...loading.package import Package
 from ...model import ModelSource, Skeleton, build_skeleton
 from ..job import Options, Step
@@ -156,11 +157,15 @@ class Setup:
         """Those that this machine can't load count too."""
         libraries = sorted((self.package.root / "build").rglob("*.so"))
         compiled = {kernel.name: kernel for path in libraries for kernel in cuda_kernels(path)}
+        return [*triton_kernels(self.files), *compiled.values()]
+
+    @shared
+    def files(self) -> dict[str, bytes]:
+        """The Python files, by their path in the package."""
         try:
-            folder = Path(str(self.module.__file__)).parent
+            return read_tree(Path(str(self.module.__file__)).parent, ".py")
         except Skipped:
-            folder = self.variants[0]
-        return [*triton_kernels(folder), *compiled.values()]
+            return read_tree(self.variants[0], ".py")
 
     def module_of(self, kernel: Kernel) -> str:
         parts = Path(self.module.__name__, kernel.file).with_suffix("").parts

@@ -1,4 +1,4 @@
-"""Every kernel that the package ships runs in a call that is compared with stock, or is named."""
+"""Every kernel that the package ships runs in a call whose result is compared, or is named."""
 
 from contextlib import suppress
 
@@ -9,7 +9,7 @@ from ..harness.subject import Subject
 from ..harness.verdict import Skipped, failing_as, summary
 
 MOST_PROGRAMS = 60_000  # in one call, for the interpreter: about a minute
-_CAUSE = "a kernel that only this size, dtype or mode launches: {}."
+_CAUSE = "a kernel that only this size, dtype or mode launches."
 
 
 def run(subject: Subject) -> str:
@@ -48,7 +48,7 @@ class _Coverage:
 
     def _add_on_a_gpu(self, probe: Probe) -> None:
         """Only the profiler sees a direct launch, and it gives no more than a name."""
-        self._verify(probe, [kernel.name for kernel in self.left])
+        self._verify(probe, [])
         names = [kernel.name for kernel in self.subject.kernels]
         ran = launched_by(self.subject, probe.launch) if self.left else ()
         self.left = [k for k in self.left if k.name not in ran or names.count(k.name) > 1]
@@ -69,9 +69,10 @@ class _Coverage:
         self.left = [k for k in self.left if (self.subject.module_of(k), k.name) not in ran]
 
     def _verify(self, probe: Probe, suspects: list[str]) -> None:
-        cause = _CAUSE.format(", ".join(dict.fromkeys(suspects))) if suspects else ""
-        with failing_as(cause, self.subject.package):
-            self.shares.append(probe.verify())
+        if suspects:
+            self.subject.step(f"{probe.label}, for {', '.join(dict.fromkeys(suspects))}")
+        with failing_as(_CAUSE, self.subject.package):
+            self.shares.append(probe.verify() or 0.0)
 
 
 def _variant(launch: RecordedLaunch) -> object:

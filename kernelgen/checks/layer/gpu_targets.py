@@ -63,18 +63,18 @@ def _compile(subject: Subject, gpu: Gpu, launch: Planned) -> int:
 
 
 def _plan(subject: Subject, gpus: list[Gpu]) -> dict[tuple[Gpu, Any], list[tuple[str, Planned]]]:
-    """For each GPU and kernel, its largest launch in bfloat16, and then that in float32.
+    """For each GPU and kernel, its largest launch in 16 bits, and then that in float32.
 
     The package's own rules choose the launches, on CPU tensors that pass for each GPU's.
     """
     found: dict[tuple[Gpu, Any], dict[object, tuple[str, Planned]]] = {}
-    unseen = {kernel.name for kernel in subject.kernels if kernel.is_triton}
+    unseen = [kernel for kernel in subject.kernels if kernel.is_triton]
     if subject.replacements:  # finding these takes true results
         _ = subject.true_pairs, subject.once(round_pairs)
     with without_matmuls():
-        for probe in probes(subject, torch.bfloat16, lambda: unseen, true_sizes=True):
+        for probe in probes(subject, torch.bfloat16, unseen.copy, true_sizes=True):
             for gpu, launch in _launches(subject, probe, gpus):
-                unseen.discard(launch.name)
+                unseen[:] = [kernel for kernel in unseen if kernel.name != launch.name]
                 kinds = found.setdefault((gpu, launch.kernel), {})
                 kind = launch.is_float32, subject.options.full and repr(launch.constants)
                 if kind not in kinds or _size(launch.constants) > _size(kinds[kind][1].constants):

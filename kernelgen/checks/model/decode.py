@@ -5,6 +5,7 @@ from contextlib import suppress
 import torch
 
 from ...compare.whole_model import DECODE_STEPS, compare, decode
+from ...plan.graphing import generates
 from ..harness.subject import Subject
 from ..harness.verdict import Skipped, StockFailed, failing_as, summary
 
@@ -14,7 +15,7 @@ PROMPT = 4
 def run(subject: Subject) -> str:
     models = subject.models
     kernel, alone, batch = models.kernel, models.inputs(1, PROMPT), models.inputs(2, PROMPT)
-    if not models.stock.can_generate() or not any(name.endswith("input_ids") for name in alone):
+    if not generates(models.twin):
         raise Skipped("This model doesn't generate text.")
 
     with failing_as("the path for one token, the cache, or the mask.", subject.package):

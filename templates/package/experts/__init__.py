@@ -49,7 +49,7 @@ def weights_of(experts: Any) -> Weights:
 
 def direct_weights(experts: Any, x: Tensor, index: Tensor) -> Optional[Weights]:
     """`weights_of(experts)` if the kernels may take them, or None if the stock code must run."""
-    if not (_has_the_default(experts) and use_kernel(x) and x.shape[0]):
+    if not (_has_the_default(experts) and use_kernel(x)):
         return None
     if experts.kernel_gate is None:
         reason = "there is no kernel for these experts' gate"
