@@ -38,7 +38,7 @@ def screen(rmsnorm_project, monkeypatch, capsys):
     def show(*checks, speed=None, dropped=None):
         report = Report(checks, "a/model", "the CPU", {})
         result = Optimized(rmsnorm_project, ("RMSNorm",), dropped or {}, "", report, speed)
-        show_outcome(result, trust_remote_code=False)
+        show_outcome(result)
         return capsys.readouterr().out
 
     return show

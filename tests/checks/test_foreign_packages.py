@@ -109,7 +109,7 @@ def test_a_stateless_triton_kernel_for_gpus_is_checked_on_the_cpu(theirs):
     report = kernelgen.check(theirs, use=["RMSNorm=Norm"], only=only)
     assert report.ok, report
     assert [c.name for c in report.with_status("skipped")] == ["card", "backward"]
-    assert report.checks[-1].detail == "Compiled for sm_80, sm_90: one_row."
+    assert report.checks[-1].detail == "Compiled for sm_80, sm_90, sm_120: one_row."
 
 
 @on_cpu

@@ -66,6 +66,7 @@ def options(tmp_path, monkeypatch):
     model.mkdir()
     classes = {"AutoConfig": "home.HomeConfig", "AutoModelForCausalLM": "home.HomeModel"}
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    sizes["num_hidden_layers"] = 2
     config = {"model_type": "homemade", "auto_map": classes, "vocab_size": 256, **sizes}
     (model / "config.json").write_text(json.dumps(config))
     (model / "home.py").write_text(CODE)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -175,7 +176,7 @@ def test_a_bad_file_is_refused_before_the_check(hub, project, checked, file, was
 
 
 def test_a_project_from_an_older_kernelgen_is_told_of_the_fixes_once(project):
-    assert run(REPO).stderr.count("`kernelgen update` fixes wrong results") == 1
+    assert len(re.findall("`kernelgen update .*` fixes wrong results", run(REPO).stderr)) == 1
 
 
 def test_a_failed_check_keeps_the_version_and_the_owners_edit(hub, project, monkeypatch):

@@ -132,4 +132,4 @@ def test_optimize_adds_the_loss_for_training(tmp_path):
     assert result.report.ok
     passed = {check.name: check.detail for check in result.report.with_status("passed")}
     assert "4 kinds of step" in passed["loss"]
-    assert torch.cuda.is_available() or "cross_entropy_columns" in passed["gpu-targets"]
+    assert "cross_entropy_columns" in passed["gpu-targets"]

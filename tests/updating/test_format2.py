@@ -101,5 +101,6 @@ def test_an_edited_file_that_runs_only_as_its_folder_is_imported_is_updated_too(
 
 
 def test_an_owner_is_told_of_the_fixes(tmp_path, caplog):
-    warn_of_fixes(open_project(released_project(2, "rope", tmp_path)))
-    assert "`kernelgen update` fixes wrong results in replaced functions" in caplog.text
+    root = released_project(2, "rope", tmp_path)
+    warn_of_fixes(open_project(root))
+    assert f"`kernelgen update {root}` fixes wrong results in replaced functions" in caplog.text
