@@ -20,6 +20,7 @@ from kernelgen.builder.archs import parse_archs
 from kernelgen.builder.nvcc import OBJECTS
 from kernelgen.builder.portability import portability_problem
 from kernelgen.builder.toolchain import find_toolchain, run
+from kernelgen.checks.harness.inventory import cuda_kernels
 
 GPU = torch.cuda.is_available()
 ARCH = "{}.{}".format(*torch.cuda.get_device_capability()) if GPU else "9.0"
@@ -93,6 +94,28 @@ def test_it_links_portably_and_kernel_builder_reads_its_manifest(name, request):
     assert b"import triton" not in package
 
 
+@pytest.mark.parametrize("name", ["norm", "fusion"])
+def test_coverage_proves_or_names_each_kernel_in_the_binary(name, request):
+    root = request.getfixturevalue(name)
+    sources = "".join(path.read_text() for path in root.glob("csrc/*"))
+    written = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(", sources)
+    (result,) = kernelgen.check(root, only=["coverage"]).checks
+    assert result.status == ("passed" if GPU else "skipped"), result.detail
+    assert written and set(written) <= set(re.findall(r"\w+", result.detail))
+
+
+def test_kernels_are_listed_whatever_their_linkage(nvcc, tmp_path):
+    (tmp_path / "own.cu").write_text(
+        'extern "C" __global__ void plain(float* x) { *x = 1; }\n'
+        "namespace { template <class T> __global__ void hidden(T* x) { *x = 1; } }\n"
+        'extern "C" void launch(float* x) { hidden<<<1, 1>>>(x); }\n'
+    )
+    run([nvcc, "-shared", "-Xcompiler=-fPIC", "-cudart=none", "own.cu", "-o", "own.so"], tmp_path)
+    assert [kernel.name for kernel in cuda_kernels(tmp_path / "own.so")] == ["hidden", "plain"]
+    (tmp_path / "metal.so").write_bytes(b"\xcf\xfa\xed\xfe")
+    assert cuda_kernels(tmp_path / "metal.so") == []
+
+
 def test_two_versions_register_side_by_side(norm, tmp_path, load_as_cuda_torch):
     other = shutil.copytree(norm, tmp_path / "other")
     replace(other / "build.toml", "version = 1", "version = 2")
@@ -125,7 +148,7 @@ def test_a_push_checks_what_a_cpu_can_and_the_binary_loads_from_the_hub(
         (op,) = load_as_cuda_torch("owner/rmsnorm")
     built = kernels.Metadata.read_from_file(binary_variant(root) / "metadata.json")
     assert op == f"{built.id}::cuda_rms_norm_forward"
-    assert "kernel-ran" in card
+    assert "kernel-ran" in card and "rms_norm_backward" in card
     assert "kernel-ran" not in re.search(r"- Passed: .*", card)[0]
 
 

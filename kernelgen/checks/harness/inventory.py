@@ -2,12 +2,14 @@
 
 import ast
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ...builder.toolchain import run
 from ...core.files import Files
+from .verdict import Skipped
 
 _MAY_HAVE_ANY = re.compile(rb"\bjit\b|program_id")
 
@@ -67,9 +69,17 @@ def _last_name(node: ast.AST) -> str:
 
 
 def cuda_kernels(library: Path) -> list[Kernel]:
-    """A library registers each kernel by its mangled name, which even a stripped one keeps."""
+    """A library registers each kernel by its mangled name, which even a stripped one keeps.
+
+    An `extern "C"` name looks like any string, so it is read from the device code's sections.
+    """
+    if not (content := library.read_bytes()).startswith(b"\x7fELF"):  # a variant for macOS
+        return []
+    if not shutil.which("readelf"):
+        raise Skipped(f"Not proved: listing the kernels in {library.name} takes readelf.")
     strings = run(["readelf", "--string-dump=.rodata", "--wide", library])
     names = {_bare_name(mangled) for mangled in re.findall(r"_Z(\w+)$", strings, re.M)}
+    names |= {name.decode() for name in re.findall(rb"\.nv\.constant0\.(?!_Z)(\w+)", content)}
     return [Kernel(name, library.name) for name in sorted(names - {""})]
 
 

@@ -25,7 +25,7 @@ def launched_by(setup: Setup, action: Callable[[], object]) -> set[str]:
     ran = {event.name for event in profiler.events() if event.device_type.name == "CUDA"}
     if not ran:
         raise Skipped("The profiler sees nothing on this GPU.")
-    triton = {kernel.name for kernel in setup.kernels if kernel.is_triton}
+    triton = {kernel.name for kernel in setup.triton_kernels}
     libraries = [path.read_bytes() for path in setup.variant.rglob("*.so")]
     return (ran & triton) | {
         name

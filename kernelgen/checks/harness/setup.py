@@ -153,11 +153,15 @@ class Setup:
         return {use: reachable_from(cls, self.module) for use, cls in self.layers.items()}
 
     @shared
+    def triton_kernels(self) -> list[Kernel]:
+        return triton_kernels(self.files)
+
+    @shared
     def kernels(self) -> list[Kernel]:
         """Those that this machine can't load count too."""
         libraries = sorted((self.package.root / "build").rglob("*.so"))
         compiled = {kernel.name: kernel for path in libraries for kernel in cuda_kernels(path)}
-        return [*triton_kernels(self.files), *compiled.values()]
+        return [*self.triton_kernels, *compiled.values()]
 
     @shared
     def files(self) -> dict[str, bytes]:

@@ -20,8 +20,7 @@ _OF_A_TILE = re.compile(r"block|tile|stages|size|dim", re.I)
 
 
 def run(subject: Subject) -> str:
-    kernels = [kernel for kernel in subject.kernels if kernel.is_triton]
-    if not kernels:
+    if not (kernels := subject.triton_kernels):
         raise Skipped("The layers have no Triton code to compile.")
     if not machine.compiles():
         raise Skipped("Triton's compiler isn't available here.")
@@ -68,7 +67,7 @@ def _plan(subject: Subject, gpus: list[Gpu]) -> dict[tuple[Gpu, Any], list[tuple
     The package's own rules choose the launches, on CPU tensors that pass for each GPU's.
     """
     found: dict[tuple[Gpu, Any], dict[object, tuple[str, Planned]]] = {}
-    unseen = [kernel for kernel in subject.kernels if kernel.is_triton]
+    unseen = list(subject.triton_kernels)
     if subject.replacements:  # finding these takes true results
         _ = subject.true_pairs, subject.once(round_pairs)
     with without_matmuls():
