@@ -65,7 +65,9 @@ def test_large_integers_are_converted_and_compared_as_in_pytorch(pad):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("expressions", EXPRESSIONS)
-def test_infinities_and_nan_come_out_as_in_pytorch(expressions):
+def test_infinities_and_nan_come_out_as_in_pytorch(expressions, monkeypatch):
+    # With AVX-512, oneDNN makes gelu(inf) NaN, where PyTorch's own kernel gives inf.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     module, values = op_for(expressions), torch.tensor(SPECIAL, device=DEVICE)
     pairs = torch.cartesian_prod(values, values)[None].repeat(2, 1, 2)  # (2, pairs, 4)
     x, y, w = pairs, pairs.flip(-1), torch.tensor([0.5, -2.0, 0.0, 1.0], device=DEVICE)

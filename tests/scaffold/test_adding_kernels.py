@@ -75,7 +75,7 @@ def test_a_file_in_the_way_is_named(cli, project):
 def test_a_format_1_project_builds_loads_and_takes_another_kernel(cli, tmp_path):
     root = released_project(1, "fusion", tmp_path)
     warned = cli("check", root, "--only", "logits").stderr
-    assert f"`kernelgen update {root}` fixes wrong results" in warned
+    assert "`kernelgen update fusion` fixes wrong results" in warned
     assert "also updates" in cli("new", "rope", "--out", root).stderr
     project = open_project(root)
     assert [kernel.recipe for kernel in project.kernels] == ["norm-mlp", "rope"]
