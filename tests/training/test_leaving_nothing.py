@@ -29,6 +29,7 @@ import kernelgen
 from kernelgen.core.generator import fixes_since
 from kernelgen.core.project import open_project
 from kernelgen.loading.patching import isolated
+from kernelgen.model import build_twin, resolve_model
 
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("drop-in")]
 
@@ -67,6 +68,20 @@ def test_a_later_model_is_stock_and_the_config_loads_again(cases, name, monkeypa
     assert_close(*(m(TOKENS, output_hidden_states=True).hidden_states for m in (model, stock)))
     model.save_pretrained(tmp_path / "saved")
     assert_close(case.stock(tmp_path / "saved").state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "llava"])
+def test_towers_that_are_built_from_their_configs_leave_nothing(kind, monkeypatch, tmp_path):
+    twin = build_twin(resolve_model(kind))
+    twin.model.save_pretrained(tmp_path / "model")
+    project = kernelgen.build(kernelgen.new("decoder-layer", model=kind, out=tmp_path / "k").root)
+    case, inputs = Case(tmp_path / "model", project.root), twin.inputs()
+    model = load(case, card_config(monkeypatch, case), type(twin.model))
+    later = type(twin.model).from_pretrained(case.checkpoint, use_kernels=False)
+    with launches() as launched:
+        found, wanted = (m(**inputs, output_hidden_states=True) for m in (model, later))
+    assert launched and len(wanted.hidden_states) > 2
+    assert_close(found.hidden_states, wanted.hidden_states)
 
 
 @pytest.mark.parametrize("released", [(1, "norm"), (2, "rmsnorm")])

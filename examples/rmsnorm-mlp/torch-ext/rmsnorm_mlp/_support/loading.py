@@ -88,11 +88,13 @@ class _Load:
             raise
 
     def patch_output_recorders(self, model: Any) -> None:
-        """The model is built. This would write our classes into tables that its class shares."""
+        """A model is built. This would write our classes into tables that its class shares."""
+        ours = self._take_patches()
         if self._is_loading(model):
-            self._take_patches()
             hook_outputs(model, self.taken)
         self.stock["patch_output_recorders"](model)
+        if not self._is_loading(model):  # only one tower is, and the next needs them too
+            self.patching.register_patch_mapping(ours)
 
     def get_model_conversion_mapping(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """The last use of the registered rules. The model keeps those that it needs to save."""
@@ -119,10 +121,11 @@ class _Load:
             if self.inner is not None:
                 self.inner.finish()
 
-    def _take_patches(self) -> None:
+    def _take_patches(self) -> dict[str, type]:
         ours = {key: cls for key, cls in self.patching.get_patch_mapping().items() if _is_ours(cls)}
         self.patching.unregister_patch_mapping([*ours])
         self.taken.update(ours)
+        return ours
 
     def _take_rules(self) -> None:
         classes = vars(self.layers).values()
