@@ -77,4 +77,6 @@ def _affordable(pair: Pair, case: LayerCase) -> LayerCase:
 
 
 def one_for_each_layer(pairs: Sequence[Pair]) -> list[Pair]:
-    return list({pair.site.use: pair for pair in reversed(pairs)}.values())
+    """A class that holds other children in some places, as a hybrid's block does, counts twice."""
+    kinds = {(pair.site.use, *map(type, pair.stock.modules())): pair for pair in reversed(pairs)}
+    return list(kinds.values())

@@ -10,12 +10,13 @@ from ...core.errors import one_line
 from ..harness.cases import ONE, LayerCase, one_for_each_layer
 from ..harness.layer_trial import Trial, try_all
 from ..harness.subject import Subject
-from ..harness.verdict import Skipped
+from ..harness.verdict import Skipped, StockFailed
 
 _CAUSE = (
     "a graph break, or an op with no fake or a wrong one. Wrap the launch in "
     "torch.library.custom_op, or set can_torch_compile = False."
 )
+_VIEW = "view size is not compatible"
 
 
 def run(subject: Subject) -> str:
@@ -57,8 +58,20 @@ def _compiled(module: nn.Module, backend: str) -> Any:
 def _skip_if_untestable(trial: Trial, error: Exception, backend: str) -> None:
     if not trial.setup.gpu and "triton/runtime" in str(error).replace("\\", "/"):
         raise Skipped("It needs a GPU: a launch under Triton's interpreter can't be traced.")
+    if backend == "aot_eager" and _VIEW in str(error) and _stock_cant_view(trial):
+        raise StockFailed("aot_eager fails for the stock module too. --full uses Inductor.")
     # It is no excuse that the stock module doesn't compile: the flag is the package's own claim.
     try:
         torch.compile(torch.exp, backend=backend)(torch.ones(2, device=trial.setup.device))
     except Exception as own:
         raise Skipped(f"torch.compile doesn't work on this machine ({one_line(own)}).") from own
+
+
+def _stock_cant_view(trial: Trial) -> bool:
+    """aot_eager doesn't restore the strides that it traced, which breaks Mamba 2's backward."""
+    try:
+        call = torch.compile(trial.stock.forward, dynamic=True, backend="aot_eager")
+        trial.run(trial.stock, call=call)
+    except Exception as error:
+        return _VIEW in str(error)
+    return False
