@@ -98,6 +98,7 @@ def pretending(
         "get_device_name": lambda *_, **__: gpu.name,
         "current_device": lambda: index,
         "device": nullcontext,
+        "is_current_stream_capturing": lambda: False,
     }
     with ExitStack() as patches:
         for change in (

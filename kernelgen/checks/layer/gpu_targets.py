@@ -39,7 +39,7 @@ def run(subject: Subject) -> str:
     names = sorted({launches[0][1].name for launches in work.values()})
     detail = f"Compiled for {', '.join(gpu.name for gpu in gpus)}: {', '.join(names)}."
     if idle := [kernel.name for kernel in kernels if kernel.name not in names]:
-        return f"{detail} None of them launches {', '.join(idle)} for this model."
+        return f"{detail} Not compiled, since no call reached them: {', '.join(idle)}."
     return detail
 
 
