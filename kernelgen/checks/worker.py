@@ -60,5 +60,6 @@ def run_job(send: Send, job: Job, scratch: Path) -> None:
 
 
 def _announce(send: Send, timeout: float, step: Step, timed: bool) -> None:
+    set_time_limit(None)  # sending waits while the parent reads the other worker
     send(step)
     set_time_limit(timeout if timed else None)

@@ -76,7 +76,8 @@ def pretending(
     index = GPUS.index(gpu)  # packages remember their answers by device
 
     def plan(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        launches.append(Planned(kernel, args, kwargs))
+        named = {name: _without_data(value) for name, value in kwargs.items()}
+        launches.append(Planned(kernel, tuple(map(_without_data, args)), named))
 
     def smallest(tuner: Any, _: Any) -> list[Any]:
         return [min(tuner.configs, key=lambda config: size_of(config.all_kwargs()))]
@@ -122,6 +123,11 @@ def compiled_for(gpu: Gpu, launch: Planned) -> int | str:
         cause = root_cause(error)
         lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()
         return f"{type(cause).__name__}: {' '.join(lines[:3])[:300]}"
+
+
+def _without_data(value: Any) -> Any:
+    """The compiler needs only a tensor's dtype, and a launch may be kept for minutes."""
+    return torch.empty(1, dtype=value.dtype) if isinstance(value, torch.Tensor) else value
 
 
 def _use_driver(gpu: Gpu) -> None:

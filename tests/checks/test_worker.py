@@ -84,3 +84,13 @@ def test_the_parent_never_imports_torch(rmsnorm_project):
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, rmsnorm_project], check=True)
+
+
+def test_waiting_for_the_parent_to_read_isnt_a_hang():
+    script = (
+        "import time\n"
+        "from kernelgen.checks.worker import _announce\n"
+        "for send, timed in ((print, True), (lambda step: time.sleep(1), False)):\n"
+        "    _announce(send, 0.5, None, timed)\n"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

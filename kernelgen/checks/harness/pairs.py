@@ -152,7 +152,9 @@ def _record(
         if module not in calls:
             calls[module] = map_tensors(_own_copy, arguments)
 
-    with by_stock(), ExitStack() as hooks, torch.enable_grad():
+    # Autograd only has to mark which tensors need a gradient, so it saves no activation.
+    forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor)
+    with by_stock(), ExitStack() as hooks, torch.enable_grad(), forgetting:
         for module in set(modules):
             hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
         # Text alone comes first, because an image's places would lengthen it.
