@@ -55,7 +55,7 @@ from kernelgen.scaffold.draft import Draft
 from kernelgen.workflows.optimize import choose_kernels
 
 GPU = "--gpu" in sys.argv
-SECONDS = 600
+SECONDS = 1800
 # Transformers slows with each model that it imports. A fork is cheap, but CUDA doesn't survive one.
 START, TYPES_A_PROCESS = ("spawn", 25) if GPU else ("fork", 10)
 CHECKS = {"fused-loss": ["loss"]}  # for the others, the model group
@@ -115,8 +115,11 @@ def sweep_type(checks: Sequence[str], kind: str, names: Sequence[str]) -> Row:
         elif name == "fusion":
             row[name], row["dense"] = _fusion(facts, checks)
         elif name == "optimize":
+            row[f"{name} in full"] = not checks
             row[name] = attempt(
-                facts, checks, lambda empty: choose_kernels(empty, train=False, timed=False)[0]
+                facts,
+                checks or ["model", "layer"],
+                lambda empty: choose_kernels(empty, train=False, timed=False)[0],
             )
         elif name == "generate":
             row[name] = _new(facts, ["generate"], "decoder-layer")

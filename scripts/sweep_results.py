@@ -49,9 +49,12 @@ What kernelgen does with the model types of Transformers {version}, each at its 
 
 - A **twin** is the small model that every proof runs on. It is **whole** if its inputs reach every
   tower. One that isn't is proved on the rest, and takes [example inputs](models.md).
-- **passed**: the package was proved as it was written, and then passed `check`: `loss` for the
+- **passed**: `optimize` wrote a package, which passed every check that loads it.
+- **proved**: a package was proved as it was written, and then passed some checks: `loss` for the
   fused loss, at least `kernel-ran`, `logits`, `decode` and `train` for the decoder layer, and the
   `model` group for the others. `chain` is a composed forward with no Triton body.
+- A checkpoint's config can differ from its type's default: see
+  [those that we tried](models.md#published-configs).
 - **refused**: nothing was written, for the reason given. **broken**: something was, and a check
   failed, or couldn't judge it because the stock twin disagrees with itself.
 - For `generate`, **refused** means that the model decodes eagerly, with stock's results.
@@ -85,7 +88,10 @@ def table(rows: Mapping[str, Row], version: str) -> str:
         count = len(GROUPS[group])
         shares = [f"{len(part)} ({len(part) / count:.0%})" for part in (twins, whole)]
         lines.append(_line([f"[{group}](#{group})", str(count), *shares]))
-    lines += ["", *_markdown(["Group", "Attempt", "Passed", "Refused", "Broken", "Checked on"])]
+    lines += [
+        "",
+        *_markdown(["Group", "Attempt", "Passed or proved", "Refused", "Broken", "Checked on"]),
+    ]
     for group, found in groups.items():
         for name in _tried(found):
             tried = [row for row in found if name in row and _passed(row, "twin")]
@@ -121,15 +127,16 @@ def _passed(row: Row, name: str) -> bool:
 def _cells(row: Row, names: Sequence[str]) -> list[str]:
     kind = f"`{row['type'].partition(':')[0]}`"
     if not _passed(row, "twin"):
-        return [kind, _cell(row["twin"]), *[""] * len(names)]
+        return [kind, _cell(row, "twin"), *[""] * len(names)]
     twin = f"without {', '.join(row['idle'])}" if row["idle"] else "whole"
-    return [kind, twin, *(_cell(row[name]) if name in row else "" for name in names)]
+    return [kind, twin, *(_cell(row, name) if name in row else "" for name in names)]
 
 
-def _cell(outcome: Outcome) -> str:
-    status, detail = outcome
+def _cell(row: Row, name: str) -> str:
+    status, detail = row[name]
     text = " ".join(detail.split()).replace("|", "/")
-    return f"**passed** ({text})" if status == "passed" else f"{status}: {text}"
+    word = "passed" if row.get(f"{name} in full") else "proved"
+    return f"**{word}** ({text})" if status == "passed" else f"{status}: {text}"
 
 
 def _markdown(titles: Sequence[str]) -> list[str]:
