@@ -22,7 +22,6 @@ MARGIN = 12
 HEADLINES = {
     "logits": "logits",
     "decode": "generation",
-    "generate": "generation in a graph",
     "train": "training",
     "save": "saving",
     "float16": "float16",
