@@ -67,6 +67,12 @@ def test_the_decoder_layer_passes_with_ten_seeds(model, tmp_path):
         assert report.ok, (seed, report.with_status("failed"))
 
 
+def test_aot_eagers_own_fault_in_mambas_backward_isnt_blamed_on_the_package(tmp_path):
+    root = kernelgen.new("moe-experts", model="nemotron_h", out=tmp_path).root
+    report = kernelgen.check(root, only=["compile", "routing"])  # the first block has no experts
+    assert [result.status for result in report.checks] == ["passed"] * 2, report
+
+
 def test_a_width_that_is_refused_by_name_passes(rmsnorm_project, tmp_path):
     refusal = 'if width % 8:\n        raise ValueError(f"{width} is no multiple of 8")\n    @'
     edit = ("_support/runtime.py", "if not 0 < width", refusal)

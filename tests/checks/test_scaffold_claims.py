@@ -38,12 +38,6 @@ def test_code_that_compiles_for_one_length_only_gets_no_compile_flag(tmp_path):
         assert f"can_torch_compile = {flag}" in layers.read_text()
 
 
-def test_aot_eagers_own_fault_in_mambas_backward_isnt_blamed_on_the_package(tmp_path):
-    root = kernelgen.new("moe-experts", model="nemotron_h", out=tmp_path).root
-    report = kernelgen.check(root, only=["compile", "routing"])  # the first block has no experts
-    assert [result.status for result in report.checks] == ["passed"] * 2, report
-
-
 def test_a_rotary_function_that_is_registered_but_never_called_is_refused(tmp_path):
     with pytest.raises(Refused, match="never calls it"):
         kernelgen.new("rope", model="nemotron_h", out=tmp_path)

@@ -93,7 +93,7 @@ class _Load:
         if self._is_loading(model):
             hook_outputs(model, self.taken)
         self.stock["patch_output_recorders"](model)
-        if not self._is_loading(model):  # only one tower is, and the next needs them too
+        if not self._is_loading(model):  # a tower: the rest of the model still needs our Layouts
             self.patching.register_patch_mapping(ours)
 
     def get_model_conversion_mapping(self, model: Any, *args: Any, **kwargs: Any) -> Any:
