@@ -108,6 +108,7 @@ def test_kernels_are_listed_whatever_their_linkage(nvcc, tmp_path):
     (tmp_path / "own.cu").write_text(
         'extern "C" __global__ void plain(float* x) { *x = 1; }\n'
         "namespace { template <class T> __global__ void hidden(T* x) { *x = 1; } }\n"
+        "namespace counts { __device__ int calls; }\n"
         'extern "C" void launch(float* x) { hidden<<<1, 1>>>(x); }\n'
     )
     run([nvcc, "-shared", "-Xcompiler=-fPIC", "-cudart=none", "own.cu", "-o", "own.so"], tmp_path)

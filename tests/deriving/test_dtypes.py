@@ -16,7 +16,7 @@ JUMPS = [
     "x.masked_fill(x == -9999.0, 0.0), (x > 0.3) * x, (x <= limit) * x, (x >= scalar) * x",
     "(x * 0.1 > 1) * x, (x * 3 + 0.75).floor(), (x * 0.3).round(), (x * x - 2).sign() * x",
     "(x * x).isfinite() * x, (x * 1e-4).bool() * x, F.hardshrink(x, 0.3), (x == ids) * x",
-    "(x.float() * 3 > 0.9) * x, (x * 3).float().ceil(), x.clamp(-limit, 0.3)",
+    "(x.float() * 3 > 0.9) * x, (x * 3).float().ceil(), x.floor(), x.clamp(-limit, 0.3)",
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -3.0, 89.0, -89.0, 1e-30, 1e12, -1e12]
 SPECIAL += [math.inf, -math.inf, math.nan]
@@ -73,4 +73,6 @@ def test_infinities_and_nan_come_out_as_in_pytorch(expressions, monkeypatch):
     x, y, w = pairs, pairs.flip(-1), torch.tensor([0.5, -2.0, 0.0, 1.0], device=DEVICE)
     given = x, y, y, w, x > y
     found, wanted = module.op(*given), module.plain(*given)
+    if "sinh" in expressions:  # on a CPU, PyTorch's vector code overflows at 89, short of 2.2e38
+        wanted = [y.float() for y in module.plain(*[t.double() for t in given[:-1]], given[-1])]
     torch.testing.assert_close(found, wanted, atol=1e-6, rtol=2e-5, equal_nan=True)

@@ -84,9 +84,12 @@ def cuda_kernels(library: Path) -> list[Kernel]:
 
 
 def _bare_name(mangled: str) -> str:
-    """The last of the names that lead it, each after its length: `N2ns4normI...` gives `norm`."""
+    """The last of the names that lead it, each after its length: `N2ns4normI...` gives `norm`.
+
+    A variable on the device is registered too. It has no parameters after its name, and gives "".
+    """
     name, is_nested, rest = "", mangled.startswith("N"), mangled.removeprefix("N")
     while (is_nested or not name) and (length := re.match(r"L?(\d+)", rest)):
         end = length.end() + int(length[1])
         name, rest = rest[length.end() : end], rest[end:]
-    return name
+    return "" if rest in ("", "E") else name

@@ -8,7 +8,7 @@ from ..gradients import differentiate
 from ..program import Port, Program, Span
 from ..trace.recording import RESERVED
 from ..trace.reductions import row_mean
-from ..trace.values import FLAG, INPUT, ROUND, node
+from ..trace.values import FLAG, INPUT, ROUND, Node, node
 from .triton import Expressions, Scalars
 
 Variants = Mapping[frozenset[str], Program]  # by the optional tensors that are None in each
@@ -73,15 +73,11 @@ class KernelPrinter:
         return sum(self._has(port, self.row) for port in self.ports.values())
 
     @property
-    def centres_a_product(self) -> bool:
-        """Whether it takes a row's mean from a value whose last step may be a product."""
+    def needs_rounded_products(self) -> bool:
+        """Whether a fused multiply-add would give another result than PyTorch's two steps."""
         results = [port.node for variant in self.variants.values() for port in variant.outputs]
-        return any(
-            step.op.name == "sub"
-            and step.args[1] is row_mean(step.args[0]).node
-            and step.args[0].op.name not in ("input", "round", "add", "sub")
-            for step in in_order(results, lambda step: step.args)
-        )
+        steps = in_order(results, lambda step: step.args)
+        return any(_centres_a_product(step) or _adds_in_16_bits(step) for step in steps)
 
     def partial_sums(self, port: Port) -> list[tuple[str, str]]:
         """The indices, with their counts, that tell apart the programs which share a gradient."""
@@ -264,3 +260,18 @@ class KernelPrinter:
             else:
                 each.append(self._store(port, value, True))
         return before, each, after
+
+
+def _centres_a_product(step: Node) -> bool:
+    """Whether it takes a row's mean from a value whose last step may be a product."""
+    return (
+        step.op.name == "sub"
+        and step.args[1] is row_mean(step.args[0]).node
+        and step.args[0].op.name not in ("input", "round", "add", "sub")
+    )
+
+
+def _adds_in_16_bits(step: Node) -> bool:
+    """The compiler does a rounded sum of rounded values in their dtype, and then fuses the two."""
+    is_sum = step.op is ROUND and step.args[0].op.name in ("add", "sub")
+    return is_sum and any(term.op is ROUND for term in step.args[0].args)

@@ -113,8 +113,8 @@ sqrt = primitive("sqrt", "tl.sqrt({0})", lambda g, y, x: [0.5 * g / y], hint="ro
 rsqrt = primitive("rsqrt", "tl.rsqrt({0})", lambda g, y, x: [-0.5 * g * y * y * y], hint="rstd")
 absolute = primitive("abs absolute", "tl.abs({0})", lambda g, y, x: [g * sign(x)], hint="magnitude")
 detach = primitive("detach", "{0}")
-primitive("floor", "tl.floor({0})")
-primitive("ceil", "tl.ceil({0})")
+primitive("floor", "maths.floor({0})")
+primitive("ceil", "maths.ceil({0})")
 primitive("round", "maths.nearest_integer({0})", hint="nearest")
 
 # Functions that Triton lacks, or that its interpreter does, are in `_support/maths.py`.
@@ -286,12 +286,15 @@ def atanh(x: Traced) -> Traced:
 
 @operation("sinh")
 def sinh(x: Traced) -> Traced:
-    return 0.5 * (expm1(x) - expm1(-x))
+    """From half the argument, since `exp(x)` overflows before the result does."""
+    rising, falling = expm1(0.5 * x), expm1(-0.5 * x)
+    return (rising - falling) * (0.5 * (rising + falling) + 1)
 
 
 @operation("cosh")
 def cosh(x: Traced) -> Traced:
-    return 0.5 * (exp(x) + exp(-x))
+    difference = exp(0.5 * x) - exp(-0.5 * x)
+    return 0.5 * difference * difference + 1
 
 
 # Constants and casts.

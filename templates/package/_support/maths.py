@@ -141,6 +141,18 @@ def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def floor(x: tl.tensor) -> tl.tensor:
+    """On a GPU, `tl.floor` takes a subnormal number for zero."""
+    whole = tl.floor(x)
+    return tl.where(whole > x, -1.0, whole)
+
+
+@triton.jit
+def ceil(x: tl.tensor) -> tl.tensor:
+    return -floor(-x)
+
+
+@triton.jit
 def nearest_integer(x: tl.tensor) -> tl.tensor:
     """A half goes to the even neighbour."""
     low = tl.floor(x)

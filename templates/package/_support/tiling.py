@@ -42,8 +42,8 @@ class Tiling:
     ) -> None:
         """`loads` counts the tiles that each step of a loop reads, which a pipeline has to hold.
 
-        Turn `fma` off where a product's mean is taken from it. A fused multiply-add would subtract
-        it from the unrounded product, and a constant row would no longer give zero.
+        Turn `fma` off where a product has to be rounded: before a comparison, say, or where its
+        mean is taken from it, which would otherwise not give zero for a constant row.
         """
         self.options = {} if fma else {"enable_fp_fusion": False}
         self.kernel, self.tuning, self.whole_rows, self.loads = kernel, tuning, whole_rows, loads
