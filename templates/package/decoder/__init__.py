@@ -1,7 +1,7 @@
 """A layer's steps, each fused with the norm before it and the residual sum after it.
 
 The functions take the layer's own modules. One that fails `is_stock`, such as a hooked, wrapped or
-quantised one, is called, with the values that the stock layer gives it.
+quantised one, is called, with the values that the stock layer gives it. A plain LoRA is read.
 """
 
 from typing import Any, NamedTuple, Optional
@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor, nn
 
+from .._support import backend
 from .._support.assumptions import value_at
-from .._support.projection import projection_of
+from .._support.projection import Projection
 from .._support.runtime import autocast_dtype, autocasts, use_kernel, widened_by_autocast
-from .._support.stock import Stock, is_stock
+from .._support.stock import is_stock
 from ..mlp.activation import activate, cast_for
 from . import branch
+from .adapters import DROPOUT, IDENTITY, is_lora, read_layers
 from .attention import attend
 from .children import Copy, Mlp, describe, how_to_compute, is_norm
 from .reference import Inputs, Settings
@@ -57,19 +59,19 @@ class _Joined(NamedTuple):
 
 
 _NOTHING, _NOT_JOINED = Around(), _Joined()
-_DROPOUT, _IDENTITY = Stock(nn.Dropout), Stock(nn.Identity)
 _MOST_LAYERS = 3  # that one launch reads
 
 
 def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
     """`child(*args, **kwargs)` with the steps around it, on its first argument and first result."""
-    how = None if type(child) is nn.Linear else how_to_compute(child)
+    is_linear = type(child) is nn.Linear or is_lora(child)
+    how = None if is_linear else how_to_compute(child)
     if type(how) is Copy:
         return how.forward(child, around, *args, **kwargs)
     if len(args) == 1 and not kwargs:
-        if type(child) is nn.Linear:
+        if is_linear:
             x, joined = _enter(args[0], around.norm)
-            y = _fused(x, joined, around, [child])
+            y = _fused(x, joined, around, _read([child], x))
             return finish(child(_apply(x, joined)), around) if y is None else y
         if type(how) is Mlp and not (how.rates and _drops(child, how)):
             return _mlp(args[0], around, child._modules, how)
@@ -90,9 +92,10 @@ def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, l
         tail, others = project_together(x, None, layers[_MOST_LAYERS:])
         return torch.cat([head, tail], -1), widths + others
     x, joined = _enter(x, norm)
-    y = _fused(x, joined, _NOTHING, layers)
-    if y is not None:
-        return y, [layer._parameters["weight"].shape[0] for layer in layers]
+    weights = _read(layers, x)
+    y = _fused(x, joined, _NOTHING, weights)
+    if y is not None and weights is not None:
+        return y, [layer.outputs() for layer in weights]
     x = _apply(x, joined)
     parts = [layer(x) for layer in layers]
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0], [part.shape[-1] for part in parts]
@@ -126,7 +129,7 @@ def finish(y: Any, around: Around) -> Any:
 def _mlp(x: Tensor, around: Around, children: Any, how: Mlp) -> Tensor:
     first, down = [children[name] for name in how.first], children[how.down]
     x, joined = _enter(x, around.norm)
-    y = _fused(x, joined, around, first, down, how)
+    y = _fused(x, joined, around, _read([*first, down], x), how)
     if y is not None:
         return y
     x = _apply(x, joined)
@@ -152,14 +155,14 @@ def _with_eps(how: Any, norm: nn.Module) -> Any:
     return type(how)(getattr(norm, eps), *others) if isinstance(eps, str) else how
 
 
-def _join(norm: Any, x: Tensor) -> _Joined:
-    """A matmul can take in a norm that has no bias, and that keeps to the dtype of `x`."""
+def _join(norm: Any, x: Tensor, dtype: torch.dtype) -> _Joined:
+    """A matmul can take in a norm that has no bias, and that keeps to `dtype`, its input's."""
     how = how_to_compute(norm)
     if not is_norm(how) or how.bias is not None:
         return _NOT_JOINED
     weight = norm._parameters.get(how.weight)
     widens = how.gives == "autocast" and autocast_dtype(x) is not None
-    if weight is None or weight.dtype is not x.dtype or widens:
+    if weight is None or weight.dtype is not dtype or widens:
         return _NOT_JOINED
     return _Joined(_with_eps(how, norm), weight)
 
@@ -168,7 +171,7 @@ def _enter(x: Tensor, norm: Any) -> tuple[Tensor, _Joined]:
     """A norm is left for the matmul to take in if it can. Any other is applied here."""
     if norm is None:
         return x, _NOT_JOINED
-    joined = _join(norm, x)
+    joined = _join(norm, x, x.dtype)
     return normalize(x, norm) if joined.norm is None else x, joined
 
 
@@ -176,48 +179,71 @@ def _apply(x: Tensor, joined: _Joined) -> Tensor:
     return x if joined.norm is None else joined.norm.apply(x, joined.weight)
 
 
+def _read(layers: list[Any], x: Tensor) -> Optional[list[Projection]]:
+    """The layers' weights, cast as autocast would cast them. None if they have to be called."""
+    dtype = autocast_dtype(x)
+    if not use_kernel(x) or dtype not in (None, *backend.DTYPES):
+        return None
+    if dtype is None or torch.compiler.is_compiling():  # a compiler fuses the casts itself
+        return None if autocasts(x) else read_layers(layers, x)
+    found = read_layers(layers, x)
+    return found and [p if p.weight.dtype is dtype else _cast(p, dtype) for p in found]
+
+
+def _cast(layer: Projection, dtype: torch.dtype) -> Projection:
+    weight, bias, lora = layer
+    if weight.dtype not in backend.DTYPES:  # autocast leaves it too, and the call raises
+        return layer
+    return Projection(weight.to(dtype), None if bias is None else bias.to(dtype), lora)
+
+
 def _fused(
     x: Tensor,
     joined: _Joined,
     around: Around,
-    first: list[Any],
-    down: Any = None,
+    layers: Optional[list[Projection]],
     mlp: Optional[Mlp] = None,
 ) -> Optional[Tensor]:
-    """`reference.branch`, or None if the linear layers have to be called."""
-    if not use_kernel(x) or autocasts(x):
+    """`reference.branch`, or None if the layers have to be called. An MLP's last one is `down`."""
+    if layers is None:
         return None
-    layers = []
-    for layer in first if down is None else [*first, down]:
-        projection = projection_of(layer)
-        if projection is None:
-            return None
-        layers.append(projection)
-    last = None if down is None else layers.pop()
-
+    first, down = (layers, None) if mlp is None else (layers[:-1], layers[-1])
+    dtype = autocast_dtype(x) or x.dtype
+    if joined.norm is None and x.dtype is not dtype:
+        x = x.to(dtype)
     _, post_norm, dropout, gain, residual = around
-    post = _NOT_JOINED if post_norm is None else _join(post_norm, x)
+    post = _NOT_JOINED if post_norm is None else _join(post_norm, x, dtype)
     ends_here = (
         (post_norm is None or (post.norm is not None and not post.norm.centered))
         and (dropout is None or _is_idle(dropout))
         and (gain is None or (type(gain) in (int, float) and post_norm is None))
-        and (gain is None if residual is None else _is_like(residual, x))
+        and (gain is None if residual is None else _can_add(residual, dtype, post_norm))
     )
     if not ends_here:
         post, gain, residual = _NOT_JOINED, None, None
     activation, gated = (None, False) if mlp is None else (mlp.activation, mlp.gated)
+    gain, autocast = 1.0 if gain is None else gain, _autocast_of(dtype, x, residual)
     y = branch.compute(
-        Settings(joined.norm, activation, gated, post.norm, 1.0 if gain is None else gain),
-        Inputs(x.contiguous(), tuple(layers), last, residual, joined.weight, post.weight),
+        Settings(joined.norm, activation, gated, post.norm, gain, autocast),
+        Inputs(x.contiguous(), tuple(first), down, residual, joined.weight, post.weight),
     )
     return y if ends_here or y is None else finish(y, around)
 
 
 def _is_idle(dropout: Any) -> bool:
     if type(dropout) is nn.Dropout:
-        return not (dropout.training and dropout.p) and is_stock(dropout, _DROPOUT)
-    return is_stock(dropout, _IDENTITY)
+        return not (dropout.training and dropout.p) and is_stock(dropout, DROPOUT)
+    return is_stock(dropout, IDENTITY)
 
 
-def _is_like(residual: Any, x: Tensor) -> bool:
-    return type(residual) is Tensor and residual.dtype is x.dtype and residual.is_contiguous()
+def _can_add(residual: Any, dtype: torch.dtype, post_norm: Any) -> bool:
+    """Under autocast, a model with float32 weights keeps its residual in float32."""
+    if type(residual) is not Tensor or not residual.is_contiguous():
+        return False
+    can_widen = post_norm is None and not torch.compiler.is_compiling()
+    return residual.dtype is dtype or (can_widen and residual.dtype is torch.float32)
+
+
+def _autocast_of(dtype: torch.dtype, x: Tensor, residual: Any) -> Optional[torch.dtype]:
+    is_uniform = x.dtype is dtype and (residual is None or residual.dtype is dtype)
+    return None if is_uniform else dtype

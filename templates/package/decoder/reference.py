@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._support.projection import ABSENT, Projection, flatten, unflatten
+from .._support.projection import ABSENT, Lora, Projection, flatten, unflatten
 from ..mlp.reference import activate
 
 
@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     gated: bool = False
     post_norm: Any = None  # an `RmsNorm`
     gain: float = 1.0
+    autocast: Optional[torch.dtype] = None  # the weights' dtype, if `x` and the residual may differ
 
 
 class Inputs(NamedTuple):
@@ -31,14 +32,24 @@ class Inputs(NamedTuple):
     post_scale: Optional[Tensor] = None  # (outputs,): the weight of `post_norm`
 
     def flat(self) -> tuple[Optional[Tensor], ...]:
-        """As autograd and a tape take them."""
+        """As autograd and a tape take them. The LoRAs' tensors come last."""
         x, first, down, residual, scale, post_scale = self
-        return x, residual, scale, post_scale, *flatten([down or ABSENT, *first])
+        layers = down or ABSENT, *first
+        loras = [tensor for layer in layers if layer.lora for tensor in layer.lora[:3]]
+        return x, residual, scale, post_scale, *flatten(layers), *loras
+
+    def gains(self) -> tuple[Optional[float], ...]:
+        """What `flat` leaves out: for each layer, its LoRA's gain or None."""
+        return tuple([p.lora.gain if p.lora else None for p in (self.down or ABSENT, *self.first)])
 
     @staticmethod
-    def from_flat(tensors: Any) -> "Inputs":
+    def from_flat(tensors: Any, gains: tuple[Optional[float], ...]) -> "Inputs":
         x, residual, scale, post_scale, *weights = tensors
-        down, *first = unflatten(weights)
+        rest = iter(weights[2 * len(gains) :])
+        down, *first = [
+            p if gain is None else p._replace(lora=Lora(next(rest), next(rest), next(rest), gain))
+            for p, gain in zip(unflatten(weights), gains)
+        ]
         present = None if down.weight is None else down
         return Inputs(x, tuple(first), present, residual, scale, post_scale)
 
@@ -52,7 +63,7 @@ def in_steps(settings: Settings, inputs: Inputs, normalize: Any, activate: Any) 
     """`branch`, with these two functions for its norms and its activation."""
     x, first, down, residual, scale, post_scale = inputs
     if scale is not None:
-        x = normalize(settings.norm, x, scale)
+        x = normalize(settings.norm, x, scale).to(settings.autocast or x.dtype)
     parts = [layer.linear(x) for layer in first]
     if down is None:
         y = torch.cat(parts, dim=-1)

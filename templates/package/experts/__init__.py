@@ -88,7 +88,7 @@ def mix(
     which is how expert parallelism marks one that is elsewhere.
     """
     _require_shapes(x, index, shares, up, down, gate)
-    runs = use_kernel(x, shares, *up, *down) and _in_one_dtype(x, (up, down))
+    runs = use_kernel(x, shares, *flatten([up, down])) and _in_one_dtype(x, (up, down))
     if not (runs and index.numel() and x.numel()):
         return reference.mix(x, index, shares, up, down, gate)
     tensors = (x.contiguous(), index.contiguous(), shares.contiguous())

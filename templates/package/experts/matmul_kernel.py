@@ -174,7 +174,7 @@ def multiply(
     gather: bool = False,
 ) -> Tensor:
     """From sorted rows, (rows, inputs), through their experts' weights to (rows, outputs)."""
-    weight, bias = layer
+    weight, bias = layer.weight, layer.bias
     n, pairing = layer.outputs(), gate.pairing if gate else None
     y = x.new_empty((len(order.slots), n // 2 if pairing else n))
     aligned = weight.data_ptr() % 16 == x.data_ptr() % 16 == 0

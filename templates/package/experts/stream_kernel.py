@@ -123,9 +123,9 @@ def forward(
     first = _up_launch(up.weight.shape, up.weight.stride(), top_k, gate)
     second = _down_launch(down.weight.shape, down.weight.stride(), top_k)
     programs = len(hidden) * cdiv(inner, first.settings["BLOCK_N"])
-    first(programs, (x, index, *up, hidden), len(hidden))
+    first(programs, (x, index, up.weight, up.bias, hidden), len(hidden))
     programs = tokens * cdiv(outer, second.settings["BLOCK_N"])
-    second(programs, (hidden, index, shares, *down, y), tokens)
+    second(programs, (hidden, index, shares, down.weight, down.bias, y), tokens)
     return y
 
 

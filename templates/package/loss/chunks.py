@@ -63,7 +63,7 @@ def weight_gradient(
     dloss: Tensor,
 ) -> Tensor:
     """As in the stock head, one matmul sums over all tokens in float32, and rounds once."""
-    weight, bias = head
+    weight, bias = head.weight, head.bias
     dweight = weight.new_empty(weight.shape)
     if not len(hidden):
         return dweight.zero_()

@@ -5,6 +5,8 @@ outputs then lie side by side. A lone gated layer holds the gate's rows and then
 
 `x` is (rows, K), and the layers' weights are (N, K), (N2, K) and (N3, K). `y` and the residual are
 (rows, N + N2 + N3). If `GATED`, they are (rows, N), and N2 is 0.
+
+The layers that have a LoRA each have a `b_ptr`, and a place in `PANELS`: see `low_rank.py`.
 """
 
 import triton
@@ -12,6 +14,7 @@ import triton.language as tl
 
 from .._support.launch import take_turn
 from .activation_kernel import value_and_slope
+from .low_rank import add_low_rank, low_rank_of_row
 
 
 @triton.jit
@@ -101,6 +104,10 @@ def project_row(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    b3_ptr: tl.tensor,
     eps: float,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -110,6 +117,7 @@ def project_row(
     GATED: tl.constexpr,
     OFFSET: tl.constexpr,
     GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -124,6 +132,10 @@ def project_row(
     take_turn(OVERLAP)
     if residual_ptr is not None:  # loaded first, so that its latency is hidden
         residual = tl.load(residual_ptr + start + n, mask=n < outputs, other=0.0)
+    if low_ptr is not None:
+        low_rank = low_rank_of_row(low_ptr, (b_ptr, b2_ptr, b3_ptr), start + n, PANELS)
+        if GATED:
+            up_low_rank = low_rank_of_row(low_ptr, (b_ptr, b2_ptr, b3_ptr), N + n, PANELS)
     weight_rows = n[:, None].to(tl.int64) * K
     y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -145,7 +157,12 @@ def project_row(
     rstd = 1.0
     if scale_ptr is not None:
         rstd = tl.rsqrt(tl.sum(squares) / K + eps)
-    y, up = tl.sum(y, 1) * rstd, tl.sum(up, 1) * rstd
+    y, up = tl.sum(y, 1), tl.sum(up, 1)
+    if low_ptr is not None:
+        y += tl.sum(low_rank, 1)
+        if GATED:
+            up += tl.sum(up_low_rank, 1)
+    y, up = y * rstd, up * rstd
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
     if residual_ptr is not None:
         y = y * GAIN + residual.to(tl.float32)
@@ -163,6 +180,10 @@ def project_few(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    b3_ptr: tl.tensor,
     rows: int,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -171,6 +192,7 @@ def project_few(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -202,6 +224,11 @@ def project_few(
             up = tl.dot(x, tl.load(up_ptr + places, mask=mask, other=0.0), up)
     if SPLIT > 1:
         y, up = tl.sum(y, 0), tl.sum(up, 0)
+    if low_ptr is not None:
+        factors = b_ptr, b2_ptr, b3_ptr
+        y = add_low_rank(y, low_ptr, factors, m, start + n, rows, x_ptr.dtype.element_ty, PANELS)
+        if GATED:
+            up = add_low_rank(up, low_ptr, factors, m, N + n, rows, x_ptr.dtype.element_ty, PANELS)
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
     target, stored = m * (N + N2 + N3) + start + n, (m < rows) & (n < outputs)
     if residual_ptr is not None:
@@ -221,6 +248,10 @@ def project_tiles(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    b3_ptr: tl.tensor,
     rows: int,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -229,6 +260,7 @@ def project_tiles(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -264,6 +296,10 @@ def project_tiles(
         # Reading the last row again, in place of a mask, can take three times as long.
         y = tl.dot(tl.load(xs, mask=m < rows, other=0.0), tl.load(weights), y)
         xs, weights = xs + BLOCK_K, weights + BLOCK_K
+    if low_ptr is not None:
+        cols = tile * BLOCK_N + column // 2 + column % 2 * N if GATED else start + n
+        factors = b_ptr, b2_ptr, b3_ptr
+        y = add_low_rank(y, low_ptr, factors, m, cols, rows, x_ptr.dtype.element_ty, PANELS)
 
     up = y
     if GATED:
