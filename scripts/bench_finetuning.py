@@ -42,11 +42,11 @@ def steps_of(model: Any, lengths: list[int]) -> list[Callable[[], None]]:
             with torch.autocast("cuda", torch.bfloat16):
                 loss = model(ids, attention_mask=mask, labels=labels, use_cache=False).loss
             loss.backward()
-            model.zero_grad()
+            optimizer.zero_grad()
 
         return step
 
-    model.train()
+    optimizer = torch.optim.SGD(model.train().parameters())  # it takes no step
     return [*map(step_of, lengths)]
 
 
@@ -84,12 +84,12 @@ def training_lines(gpu: Gpu, model: Any) -> Iterator[str]:
         floor = measure(gpu, model)
         with in_float32(model):
             yield compared("float32 weights", measure(gpu, model), floor)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     with frozen(model):
         floor = measure(gpu, model)
     with with_lora(model):
         yield compared("LoRA, checkpointed", measure(gpu, model), floor)
-    model.gradient_checkpointing_disable()
+    model.activation_checkpointing_disable()
 
 
 def decoding_line(gpu: Gpu, model: Any) -> str:

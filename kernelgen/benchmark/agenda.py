@@ -11,6 +11,7 @@ from ..recipes.catalog import find_recipe
 
 EAGER_WORKLOADS = ("generate", "prefill", "decode", "train")
 MODEL_WORKLOADS = (*EAGER_WORKLOADS, "static")  # the last compiles the model, which takes minutes
+NAMED_WORKLOADS = ("lora", "lora-decode", "autocast")  # only these need PEFT, or float32 weights
 USUAL_PEERS = ("eager", "compile", "liger", "torch")
 PEERS = (*USUAL_PEERS, "compile-model")
 
@@ -57,12 +58,14 @@ def read_agenda(
                 f"--shape {shape} is the shape of a {kind} kernel, and {project.name} has none.",
                 f"{_WAYS}.",
             )
-    parts = _names(only, ("layers", "model", *MODEL_WORKLOADS), "workload")
+    workloads = (*MODEL_WORKLOADS, *NAMED_WORKLOADS)
+    parts = _names(only, ("layers", "model", *workloads), "workload")
     if not parts and not asked:
         parts = {"layers", "model"}
+    parts |= {*MODEL_WORKLOADS} if "model" in parts else set()
     return Agenda(
         shapes=asked or (USUAL_SHAPES if "layers" in parts else ()),
-        workloads=tuple(name for name in MODEL_WORKLOADS if parts & {name, "model"}),
+        workloads=tuple(name for name in workloads if name in parts),
         peers=frozenset(_names(peers, PEERS, "peer") or USUAL_PEERS),
     )
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import util
 from typing import Any
 
 import torch
 
+from ..core.errors import Refused
 from ..model.quiet import own_randomness
 
 RANK = 16
@@ -28,6 +30,8 @@ def with_lora(model: Any, **options: Any) -> Iterator[None]:
 
     Models whose layers have the same names get the same adapter.
     """
+    if util.find_spec("peft") is None:
+        raise Refused("A LoRA needs PEFT: pip install peft")
     import peft
 
     config = peft.LoraConfig(**{"r": RANK, "target_modules": "all-linear"} | options)
@@ -36,7 +40,7 @@ def with_lora(model: Any, **options: Any) -> Iterator[None]:
             adapted = peft.get_peft_model(model, config)
             for name, weight in model.named_parameters():
                 if "lora_B" in name:
-                    weight.copy_(torch.randn(weight.shape) / 256)
+                    weight.copy_(torch.randn(weight.shape) / 1024)
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel, Static
 from ..compat.torch import decrement_all
 from ..model import main_output
 from ..model.nested import tensors_in
-from .contenders import Contenders, has_examples, longest_sequence, model_inputs
+from .contenders import DTYPE, Contenders, has_examples, longest_sequence, model_inputs
+from .finetuning import in_float32, with_lora
 from .gpu import Call, Gpu
 from .race import OUT_OF_MEMORY, Entrant, Rules, race
 from .referee import floats_in
@@ -23,6 +25,8 @@ from .results import Case, Figure
 log = logging.getLogger(__name__)
 
 SHORTEST_BATCH = 256
+TRAINING = ("train", "lora", "autocast")
+_CHANGES: dict[str, Any] = {"lora": with_lora, "lora-decode": with_lora, "autocast": in_float32}
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ SIZES = Sizes()
 
 def applies(workload: str, model: PreTrainedModel) -> bool:
     """Every model runs prefill, and a masked LM trains too. The rest need a decoder-only model."""
-    if workload == "train" and type(model).__name__.endswith("ForMaskedLM"):
+    if workload in TRAINING and type(model).__name__.endswith("ForMaskedLM"):
         return True
     return workload == "prefill" or (model.can_generate() and not model.config.is_encoder_decoder)
 
@@ -50,9 +54,14 @@ def applies(workload: str, model: PreTrainedModel) -> bool:
 def time_workload(workload: str, gpu: Gpu, models: Contenders, peers: Collection[str]) -> Case:
     if workload in ("generate", "static"):
         return _time_generate(workload, gpu, models)
-    if workload == "decode":
-        return _time_decode(gpu, models, compiled="compile-model" in peers)
-    return _time_batch(workload, gpu, models)
+    with ExitStack() as changes:
+        if workload in _CHANGES:
+            peer = [models.liger.model] if models.liger else []
+            for model in (models.stock, models.kernel, *models.variants.values(), *peer):
+                changes.enter_context(_CHANGES[workload](model))
+        if workload.endswith("decode"):
+            return _time_decode(workload, gpu, models, compiled="compile-model" in peers)
+        return _time_batch(workload, gpu, models)
 
 
 def prefill_call(model: PreTrainedModel, batch: int, tokens: int) -> Call:
@@ -113,7 +122,7 @@ def _time_generate(workload: str, gpu: Gpu, models: Contenders) -> Case:
     return Case(workload, f"{tokens} tokens", True, "wall", tokens, "tokens/s", figures)
 
 
-def _time_decode(gpu: Gpu, models: Contenders, *, compiled: bool) -> Case:
+def _time_decode(workload: str, gpu: Gpu, models: Contenders, *, compiled: bool) -> Case:
     entrants = _entrants(models, decode_step)
     if compiled:
         log.info("Compiling the model twice, which takes a minute or more each time")
@@ -122,7 +131,7 @@ def _time_decode(gpu: Gpu, models: Contenders, *, compiled: bool) -> Case:
         entrants.append(replace(stock, name="torch.compile", role="peer"))
         entrants.append(replace(kernel, name="kernel, compiled"))
     figures = _race(gpu, entrants, graphs=True)
-    return Case("decode", f"token {SIZES.cached + 1}", True, "device", 1, "tokens/s", figures)
+    return Case(workload, f"token {SIZES.cached + 1}", True, "device", 1, "tokens/s", figures)
 
 
 def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
@@ -173,9 +182,10 @@ def _held(cache: Any, *names: str) -> list[Tensor]:
 def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
     """Time prefill or training. The number of tokens is halved until every entrant fits."""
     batch, tokens = SIZES.batch, longest_sequence(models.stock, SIZES.sequence)
-    training = workload == "train"
+    training = workload in TRAINING
+    step: Any = partial(training_step, autocast=workload != "train") if training else prefill_call
     while True:
-        call = partial(training_step if training else prefill_call, batch=batch, tokens=tokens)
+        call = partial(step, batch=batch, tokens=tokens)
         entrants = _entrants(models, call, partial(_seeded, call) if training else None)
         figures = _race(gpu, entrants, graphs=False, grad=training)
         if has_examples(models.stock):
@@ -189,17 +199,18 @@ def _time_batch(workload: str, gpu: Gpu, models: Contenders) -> Case:
         gpu.release()
 
 
-def training_step(model: PreTrainedModel, batch: int, tokens: int) -> Call:
-    """Returns the loss, and gradients of embeddings, which have been through every layer."""
+def training_step(model: PreTrainedModel, batch: int, tokens: int, autocast: bool = False) -> Call:
+    """Returns the loss, and any gradients of embeddings, which have been through every layer."""
     ids = model_inputs(model.train(), batch, tokens)["input_ids"]
     embedding = model.get_input_embeddings().weight
     options = {"use_cache": False} if model.can_generate() else {}
 
-    def step() -> tuple[Tensor, Tensor]:
+    def step() -> tuple[Tensor, ...]:
         try:
-            loss = model(input_ids=ids, labels=ids, **options).loss
+            with torch.autocast(ids.device.type, DTYPE, enabled=autocast):
+                loss = model(input_ids=ids, labels=ids, **options).loss
             loss.backward()
-            return loss.detach(), embedding.grad[ids[0]]
+            return loss.detach(), *([] if embedding.grad is None else [embedding.grad[ids[0]]])
         finally:
             model.zero_grad()
 

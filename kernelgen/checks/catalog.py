@@ -29,6 +29,7 @@ GROUPS = {
         "generate",
         "train",
         "loss",
+        "lora",
         "sharded",
         "reload",
         "kernelize",

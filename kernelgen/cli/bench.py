@@ -26,7 +26,7 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="Time just layers, model, or of the model: generate, prefill, decode, train, "
-            "static. Repeatable.",
+            "static. Only when named: lora, lora-decode, autocast. Repeatable.",
         ),
     ] = None,
     peers: Annotated[

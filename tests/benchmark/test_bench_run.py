@@ -58,6 +58,16 @@ def test_the_whole_model_runs_every_workload(tmp_path):
     assert all(case.rate(figure) > 0 for case in results.cases for figure in case.figures)
 
 
+def test_the_fine_tuning_workloads_leave_the_models_as_they_were(tmp_path):
+    names = ["lora", "lora-decode", "autocast"]
+    results = bench_on_cpu(write_project(tmp_path, ["rmsnorm"]), only=names)
+    assert failures(results) == {}
+    assert [case.subject for case in results.cases] == names
+    lora, _, autocast = (case.figures[0].peak_bytes for case in results.cases)  # of the weights
+    plain = bench_on_cpu(write_project(tmp_path, ["rmsnorm"]), only=["train"]).cases[0].figures[0]
+    assert plain.peak_bytes < lora and autocast == 2 * plain.peak_bytes
+
+
 def test_a_wrong_kernel_is_not_timed_and_the_rest_are(tmp_path):
     project = write_project(tmp_path, edit=("silu(gate) * up", "silu(up) * gate"))
     results = bench_on_cpu(project, shapes=["2"], only=["model"])

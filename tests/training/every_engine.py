@@ -7,8 +7,9 @@ from pathlib import Path
 
 import peft
 import torch
-from tiny_models import EXAMPLES, TOKENS, logits
+from tiny_models import EXAMPLES, TOKENS, launches, logits
 from torch import distributed
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
@@ -74,4 +75,16 @@ try:
 except Refused as refusal:
     found["fused"] = str(refusal)
 torch.save(found, root / f"lora{rank}.pt")
+
+for engine in ("ddp", "fsdp"):
+    model = runs["layer", "fsdp"].from_pretrained(adapter=root / f"adapter{rank}").train()
+    model.set_requires_grad("default")
+    if engine == "fsdp":
+        for module in (*model.get_decoder().layers, model):
+            fully_shard(module)
+    runner = torch.nn.parallel.DistributedDataParallel(model) if engine == "ddp" else model
+    with launches() as names:
+        runner(TOKENS[rank : rank + 1], labels=TOKENS[rank : rank + 1]).loss.backward()
+    gradients = {name: whole(p.grad) for name, p in model.named_parameters() if p.requires_grad}
+    torch.save((gradients, names), root / f"lora-{engine}{rank}.pt")
 distributed.destroy_process_group()

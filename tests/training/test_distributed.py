@@ -78,6 +78,18 @@ def test_an_adapter_under_tensor_parallelism_needs_kept_projections(results):
     assert "--keep-projections" in found["fused"]
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_a_lora_trains_in_the_layers_kernels_on_each_rank(cases, results, engine):
+    stock = cases("layer").stock()
+    stock.load_adapter(results / "adapter0", is_trainable=True)
+    stock(TOKENS, labels=TOKENS).loss.backward()
+    expected = {name: p.grad for name, p in stock.named_parameters() if "lora_" in name}
+    for rank in range(2):
+        gradients, launched = torch.load(results / f"lora-{engine}{rank}.pt")
+        assert_close(gradients, expected)
+        assert "correlate_columns" in launched
+
+
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "tp"])
 def test_the_example_takes_one_adam_step_from_the_checkpoint(cases, results, engine):
     before = cases("fused").stock().state_dict()

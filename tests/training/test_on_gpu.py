@@ -55,7 +55,7 @@ def test_lora(cases, tmp_path, name):
     gradients, launched = profiled(case, lambda: step(model))
     assert len(gradients) == 4
     assert_close(gradients, step(stock))
-    assert launched == ops(name)
+    assert launched == ops(name) | ({"decoder"} if name == "layer" else set())
 
 
 def test_autocast_over_float32_weights(cases, name):

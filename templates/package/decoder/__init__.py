@@ -208,21 +208,23 @@ def _fused(
     if layers is None:
         return None
     first, down = (layers, None) if mlp is None else (layers[:-1], layers[-1])
-    dtype = autocast_dtype(x) or x.dtype
+    autocast = None if torch.compiler.is_compiling() else autocast_dtype(x)
+    dtype = x.dtype if autocast is None else autocast
     if joined.norm is None and x.dtype is not dtype:
         x = x.to(dtype)
     _, post_norm, dropout, gain, residual = around
     post = _NOT_JOINED if post_norm is None else _join(post_norm, x, dtype)
+    may_be_wide = autocast is not None and post_norm is None
     ends_here = (
         (post_norm is None or (post.norm is not None and not post.norm.centered))
         and (dropout is None or _is_idle(dropout))
         and (gain is None or (type(gain) in (int, float) and post_norm is None))
-        and (gain is None if residual is None else _can_add(residual, dtype, post_norm))
+        and (gain is None if residual is None else _can_add(residual, dtype, may_be_wide))
     )
     if not ends_here:
         post, gain, residual = _NOT_JOINED, None, None
     activation, gated = (None, False) if mlp is None else (mlp.activation, mlp.gated)
-    gain, autocast = 1.0 if gain is None else gain, _autocast_of(dtype, x, residual)
+    gain = 1.0 if gain is None else gain
     y = branch.compute(
         Settings(joined.norm, activation, gated, post.norm, gain, autocast),
         Inputs(x.contiguous(), tuple(first), down, residual, joined.weight, post.weight),
@@ -236,14 +238,8 @@ def _is_idle(dropout: Any) -> bool:
     return is_stock(dropout, IDENTITY)
 
 
-def _can_add(residual: Any, dtype: torch.dtype, post_norm: Any) -> bool:
+def _can_add(residual: Any, dtype: torch.dtype, may_be_wide: bool) -> bool:
     """Under autocast, a model with float32 weights keeps its residual in float32."""
     if type(residual) is not Tensor or not residual.is_contiguous():
         return False
-    can_widen = post_norm is None and not torch.compiler.is_compiling()
-    return residual.dtype is dtype or (can_widen and residual.dtype is torch.float32)
-
-
-def _autocast_of(dtype: torch.dtype, x: Tensor, residual: Any) -> Optional[torch.dtype]:
-    is_uniform = x.dtype is dtype and (residual is None or residual.dtype is dtype)
-    return None if is_uniform else dtype
+    return residual.dtype is dtype or (may_be_wide and residual.dtype is torch.float32)

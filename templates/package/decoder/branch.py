@@ -47,7 +47,7 @@ def _fit(settings: Settings, inputs: Inputs) -> bool:
     layers, dtype = first if down is None else (*first, down), settings.autocast or x.dtype
     if not (_are_dense([*flatten(layers), post_scale], dtype) and _are_dense([scale], x.dtype)):
         return False
-    if not all(_fits_its_lora(layer) for layer in layers if layer.lora):
+    if not _loras_fit([layer for layer in layers if layer.lora]):
         return False
     *leading, width = x.shape
     if any(layer.inputs() != width for layer in first):
@@ -72,12 +72,14 @@ def _are_dense(tensors: list[Optional[Tensor]], dtype: torch.dtype) -> bool:
     return all(t.dtype == dtype and t.is_contiguous() for t in tensors if t is not None)
 
 
-def _fits_its_lora(layer: Any) -> bool:
-    a, b, *_ = layer.lora
-    has_shapes = a.shape[1:] == (layer.inputs(),) and b.shape == (layer.outputs(), a.shape[0])
-    return (
-        has_shapes and a.numel() > 0 and a.dtype in backend.DTYPES and _are_dense([a, b], a.dtype)
-    )
+def _loras_fit(layers: list[Any]) -> bool:
+    for layer in layers:
+        a, b, dtype = layer.lora.a, layer.lora.b, layers[0].lora.a.dtype
+        if a.shape[1:] != (layer.inputs(),) or b.shape != (layer.outputs(), a.shape[0]):
+            return False
+        if not (a.numel() and dtype in backend.DTYPES and _are_dense([a, b], dtype)):
+            return False
+    return True
 
 
 def _for_matmul(settings: Settings, x: Tensor) -> Tensor:
@@ -99,7 +101,8 @@ def _infer(settings: Settings, inputs: Inputs) -> Tensor:
     norm, activation, gated, post_norm, gain, autocast = settings
     x, layers, down, residual, scale, post_scale = inputs
     steps = Steps()
-    if scale is not None and x.numel() == x.shape[-1] and not (norm.centered or autocast):
+    is_one_row = x.numel() == x.shape[-1] and autocast in (None, x.dtype)
+    if scale is not None and is_one_row and not norm.centered:
         steps = Steps(scale=scale, eps=norm.eps, offset=norm.offset)
     elif scale is not None:
         x = _normalize(settings, x, scale)
@@ -195,7 +198,7 @@ def _backward(key: tuple, dy: Tensor, *tensors: Any) -> tuple[Optional[Tensor], 
         grad, dpost_scale = settings.post_norm.gradients(grad, saved.before_post_norm, post_scale)
     grad = _for_matmul(settings, grad).view(-1, grad.shape[-1])
     if down is not None and needs.down is not None:
-        dlow = projections.low_gradient(grad, [down])
+        dlow = projections.low_gradient(grad, [down], saved.low_of_down)
         # This holds the activation's gradient, which the kernel overwrites with its value.
         hidden = projections.input_gradient(grad, [down], dlow)
         value = hidden if projections.need_input([needs.down]) else None
@@ -204,7 +207,8 @@ def _backward(key: tuple, dy: Tensor, *tensors: Any) -> tuple[Optional[Tensor], 
         lows = saved.low_of_down, dlow
         (ddown,) = projections.layer_gradients(grad, hidden, [down], [needs.down], *lows)
         grad = dwide.view(-1, dwide.shape[-1])
-    normed, dlow = x if scale is None else saved.normed, projections.low_gradient(grad, first)
+    dlow = projections.low_gradient(grad, first, saved.low)
+    normed = x if scale is None else saved.normed
     if normed is None and projections.need_input(needs.first):  # cheaper than keeping it
         normed = _normalize(settings, x, scale)
     dfirst = projections.layer_gradients(grad, normed, first, needs.first, saved.low, dlow)

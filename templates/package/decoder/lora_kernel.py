@@ -5,6 +5,7 @@
                dB = correlate(dy, low) dA = correlate(x, dlow)
 
 `shrink` applies the gain. Dropout's masks apply to a matrix that faces A. Tensors are contiguous.
+`low` has the dtype that PEFT would compute in, and the matmuls have its precision.
 """
 
 import functools
@@ -16,14 +17,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, take_turn
+from .._support.launch import Launch, cdiv, prefetch, take_turn
 from .._support.projection import Projection
-from ..mlp.low_rank import add_panel, in_factor, in_low, panels_of, ranks_of, wide_dot
+from .._support.runtime import autocast_dtype
+from ..mlp.low_rank import add_panel, in_factor, in_low, panels_of, ranks_of
 from ..mlp.reference import Steps
 from . import lora_tuning as tuning
 
 Layers = Sequence[Projection]
-_NO_STEPS = Steps()
 
 
 @triton.jit
@@ -47,6 +48,22 @@ def load_panel(
     return tile
 
 
+@triton.jit
+def add_product(
+    total: tl.tensor, tile: tl.tensor, thin: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`total + tile @ thin`, with the precision of `DTYPE`."""
+    if DTYPE.is_fp32() and tile.dtype.is_bf16():  # three such parts hold a float32 exactly
+        rest, product = thin.to(tl.float32), tl.zeros_like(total)
+        for _ in tl.static_range(3):
+            part = rest.to(tl.bfloat16)
+            product, rest = tl.dot(tile, part, product), rest - part.to(tl.float32)
+        total += product  # the tensor cores would truncate a long sum
+    else:
+        total = tl.dot(tile.to(DTYPE), thin.to(DTYPE), total, input_precision="ieee")
+    return total
+
+
 @triton.jit(do_not_specialize=["rows"])
 def shrink_few(
     matrix_ptr: tl.tensor,
@@ -65,6 +82,7 @@ def shrink_few(
     WIDTH: tl.constexpr,
     PANELS: tl.constexpr,
     OFFSET: tl.constexpr,
+    PREFETCH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -76,6 +94,10 @@ def shrink_few(
     factors, keeps = (factor_ptr, factor2_ptr, factor3_ptr), (keep_ptr, keep2_ptr, keep3_ptr)
     gains, column = (gain, gain2, gain3), tl.program_id(0) % PANELS.low_width
     m = tl.program_id(0) // PANELS.low_width * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    for i in tl.static_range(len(PANELS.ranks)):
+        r = column - PANELS.offsets[i]
+        if (r >= 0) & (r < PANELS.ranks[i]) & PREFETCH:
+            prefetch(factors[i] + r * WIDTH + tl.arange(0, 512) * 32 % WIDTH, OVERLAP)
     take_turn(OVERLAP)
     for i in tl.static_range(len(PANELS.ranks)):
         r = column - PANELS.offsets[i]
@@ -112,6 +134,7 @@ def shrink_many(
     BLOCK_R: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A panel's ranks are in `PARTS` blocks. Programs that share rows run together, through L2."""
     factors, keeps = (factor_ptr, factor2_ptr, factor3_ptr), (keep_ptr, keep2_ptr, keep3_ptr)
@@ -121,12 +144,12 @@ def shrink_many(
     for i in tl.static_range(len(PANELS.ranks)):
         if group % len(PANELS.ranks) == i:
             low = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
-            for first in range(0, PANELS.widths[i], BLOCK_N):
+            for first in tl.range(0, PANELS.widths[i], BLOCK_N, num_stages=STAGES):
                 n = first + tl.arange(0, BLOCK_N)
                 tile = load_panel(matrix_ptr, keeps[i], m, n[None, :], rows, WIDTH, PANELS, i)
                 places, inside = in_factor(r, n[:, None], PANELS, i)
                 factor = tl.load(factors[i] + places, mask=inside, other=0.0)
-                low = wide_dot(tile, factor, low, tile.dtype)
+                low = add_product(low, tile, factor, low_ptr.dtype.element_ty)
             offsets, mask = in_low(m, r, rows, PANELS, i)
             tl.store(low_ptr + offsets, low * gains[i], mask=mask)
 
@@ -190,6 +213,7 @@ def correlate_columns(
     BLOCK_R: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program sums over all rows, in order, so the result is the same from run to run."""
     grads, keeps = (grad_ptr, grad2_ptr, grad3_ptr), (keep_ptr, keep2_ptr, keep3_ptr)
@@ -200,37 +224,48 @@ def correlate_columns(
     for i in tl.static_range(len(PANELS.ranks)):
         if (group % len(PANELS.ranks) == i) & (first < PANELS.widths[i]):
             grad = tl.zeros((BLOCK_N, BLOCK_R), tl.float32)
-            for top in range(0, rows, BLOCK_M):
+            for top in tl.range(0, rows, BLOCK_M, num_stages=STAGES):
                 m = top + tl.arange(0, BLOCK_M)[:, None]
                 tile = load_panel(matrix_ptr, keeps[i], m, n[None, :], rows, WIDTH, PANELS, i)
                 offsets, mask = in_low(m, r, rows, PANELS, i)
                 low = tl.load(low_ptr + offsets, mask=mask, other=0.0)
-                grad = wide_dot(tile.T, low, grad, tile.dtype)
+                grad = add_product(grad, tile.T, low, low.dtype)
             places, inside = in_factor(r, n[:, None], PANELS, i)
             tl.store(grads[i] + places, grad, mask=inside)
 
 
-def shrink(matrix: Tensor, layers: Layers, is_a: bool, steps: Steps = _NO_STEPS) -> Tensor:
-    """`low`, from the layers' input and A, or from their outputs' gradient and B.
+def shrink(x: Tensor, layers: Layers, steps: Steps) -> Tensor:
+    """`low`. One row may come with the `scale` and `offset` of a norm."""
+    if x.numel() <= tuning.FEW_ROWS * x.shape[-1]:
+        return _shrink(
+            shrink_few, (x, steps.scale), layers, True, torch.float32, OFFSET=steps.offset
+        )
+    a: Any = _factors(layers, True)[0]
+    dtype = x.dtype if (autocast_dtype(x) or a.dtype) == x.dtype else torch.float32
+    return _shrink(shrink_many, (x,), layers, True, dtype)
 
-    One row may come with the `scale` and `offset` of a norm.
-    """
-    rows, sizes = _sizes(matrix, layers, is_a)
-    is_few = is_a and rows <= tuning.FEW_ROWS
-    kernel, variant = (shrink_few, {"OFFSET": steps.offset}) if is_few else (shrink_many, {})
+
+def shrink_gradient(dy: Tensor, low: Tensor, layers: Layers) -> Tensor:
+    return _shrink(shrink_many, (dy,), layers, False, low.dtype)
+
+
+def _shrink(
+    kernel: Any, given: tuple, layers: Layers, is_a: bool, dtype: torch.dtype, **variant: Any
+) -> Tensor:
+    rows, sizes = _sizes(given[0], dtype, layers, is_a)
     launch, programs = _plan(kernel, rows, *sizes, **variant)
-    low = matrix.new_empty(rows, launch.settings["PANELS"].low_width, dtype=torch.float32)
+    low = given[0].new_empty(rows, launch.settings["PANELS"].low_width, dtype=dtype)
     gains = _three([float(layer.lora.gain) for layer in layers if layer.lora], 0.0)
-    given = (matrix, steps.scale) if is_few else (matrix,)
     launch(programs, (*given, low, *_factors(layers, is_a), *_keeps(layers, is_a)), rows, *gains)
     return low
 
 
-def expand(
-    matrix: Tensor, low: Tensor, layers: Layers, is_a: bool, steps: Steps = _NO_STEPS
-) -> Tensor:
-    """`matrix + low @ factors`, and then the `residual` and `gain` of `steps`."""
-    rows, sizes = _sizes(matrix, layers, is_a)
+def expand(matrix: Tensor, low: Tensor, layers: Layers, is_a: bool, steps: Steps) -> Tensor:
+    """`matrix + low @ factors`, and then the `residual` and `gain` of `steps`.
+
+    It isn't done in place, since selective checkpointing may hand `matrix` out a second time.
+    """
+    rows, sizes = _sizes(matrix, matrix.dtype, layers, is_a)
     launch, programs = _plan(expand_tiles, rows, *sizes, GAIN=steps.gain)
     y = torch.empty_like(matrix if steps.residual is None else steps.residual)
     tensors = matrix, low, steps.residual, y, *_factors(layers, is_a), *_keeps(layers, is_a)
@@ -240,16 +275,19 @@ def expand(
 
 def correlate(matrix: Tensor, low: Tensor, layers: Layers, is_a: bool) -> list[Any]:
     """The gradient of each factor, in its own dtype."""
-    rows, sizes = _sizes(matrix, layers, is_a)
+    rows, sizes = _sizes(matrix, low.dtype, layers, is_a)
     launch, programs = _plan(correlate_columns, rows, *sizes)
     grads = [None if f is None else torch.empty_like(f) for f in _factors(layers, is_a)]
     launch(programs, (matrix, low, *grads, *_keeps(layers, is_a)), rows)
     return grads
 
 
-def _sizes(matrix: Tensor, layers: Layers, is_a: bool) -> tuple[int, tuple]:
+def _sizes(matrix: Tensor, dtype: torch.dtype, layers: Layers, is_a: bool) -> tuple[int, tuple]:
+    """The rows, and the rest of `_plan`'s arguments, for a matmul with the precision of `dtype`."""
     widths = tuple([layer.inputs() if is_a else layer.outputs() for layer in layers])
-    sizes = widths, ranks_of(layers), is_a, matrix.element_size(), matrix.get_device()
+    has_tensor_cores = dtype != torch.float32 or matrix.dtype == torch.bfloat16
+    is_masked = any(keep is not None for keep in _keeps(layers, is_a))
+    sizes = widths, ranks_of(layers), is_a, is_masked, has_tensor_cores, matrix.get_device()
     return matrix.numel() // matrix.shape[-1], sizes
 
 
@@ -275,27 +313,32 @@ def _plan(
     widths: tuple[int, ...],
     ranks: tuple[int, ...],
     is_a: bool,
-    itemsize: int,
+    is_masked: bool,
+    has_tensor_cores: bool,
     device: int,
     **variant: Any,
 ) -> tuple[Launch, int]:
     """The launch, and its number of programs."""
     panels, width = panels_of(widths, ranks, is_a), widths[0] if is_a else sum(widths)
-    parts, widest = cdiv(max(ranks), panels.block), max(panels.widths)
     if kernel is shrink_few:
         tile = tuning.few_settings(rows, width)
-        programs = cdiv(rows, tile["BLOCK_M"]) * sum(ranks)
+        programs = cdiv(rows, tile["BLOCK_M"]) * panels.low_width
     elif kernel is expand_tiles:
-        tile = tuning.expand_settings(itemsize)
+        tile = tuning.expand_settings(has_tensor_cores)
         programs = cdiv(rows, tile["BLOCK_M"]) * cdiv(width, tile["BLOCK_N"])
-    elif kernel is shrink_many:
-        tile = tuning.shrink_settings(
-            rows * len(panels.ranks) * parts, panels.block, itemsize, device
-        )
-        programs = cdiv(rows, tile["BLOCK_M"]) * len(panels.ranks) * parts
     else:
-        columns = sum(panels.widths) * parts
-        tile = tuning.correlate_settings(columns, panels.block, itemsize, device)
-        programs = cdiv(widest, tile["BLOCK_N"]) * len(panels.ranks) * parts
-    variant.update({"PARTS": parts, "BLOCK_R": panels.block} if "PARTS" in kernel.arg_names else {})
+        parts, owns_rows = cdiv(max(ranks), panels.block), kernel is shrink_many
+        blocks = cdiv(rows if owns_rows else max(panels.widths), tuning.OWN)
+        programs = blocks * len(panels.ranks) * parts
+        step, stages = tuning.loop_settings(
+            programs, panels.block, is_masked, has_tensor_cores, device
+        )
+        m, n = (tuning.OWN, step) if owns_rows else (step, tuning.OWN)
+        tile = {
+            "PARTS": parts,
+            "BLOCK_R": panels.block,
+            "BLOCK_M": m,
+            "BLOCK_N": n,
+            "STAGES": stages,
+        }
     return _launch(kernel, WIDTH=width, PANELS=panels, **variant, **tile), programs

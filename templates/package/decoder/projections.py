@@ -39,7 +39,7 @@ def forward(
 
 def _with_lora(x: Tensor, layers: Layers, steps: Steps, keeps_wide: bool) -> tuple:
     """The LoRA's term joins a Triton matmul. After cuBLAS it takes a launch of its own."""
-    low = lora_kernel.shrink(x, layers, True, steps)
+    low = lora_kernel.shrink(x, layers, steps)
     if results := projection_kernel.in_one_launch(x, layers, steps, low, keeps_wide):
         return *results, low
     wide = projection_kernel.side_by_side(x, [layer._replace(lora=None) for layer in layers])
@@ -53,14 +53,14 @@ def _have_lora(layers: Layers) -> bool:
     return any(layer.lora for layer in layers)
 
 
-def low_gradient(dy: Tensor, layers: Layers) -> Optional[Tensor]:
+def low_gradient(dy: Tensor, layers: Layers, low: Optional[Tensor]) -> Optional[Tensor]:
     """`dy` is (rows, all the layers' outputs), here and below."""
-    return lora_kernel.shrink(dy, layers, False) if _have_lora(layers) else None
+    return None if low is None else lora_kernel.shrink_gradient(dy, low, layers)
 
 
 def input_gradient(dy: Tensor, layers: Layers, dlow: Optional[Tensor]) -> Tensor:
     dx = _through_weights(dy, layers)
-    return dx if dlow is None else lora_kernel.expand(dx, dlow, layers, True)
+    return dx if dlow is None else lora_kernel.expand(dx, dlow, layers, True, Steps())
 
 
 def _through_weights(dy: Tensor, layers: Layers) -> Tensor:

@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     gated: bool = False
     post_norm: Any = None  # an `RmsNorm`
     gain: float = 1.0
-    autocast: Optional[torch.dtype] = None  # the weights' dtype, if `x` and the residual may differ
+    autocast: Optional[torch.dtype] = None  # the matmuls' dtype. `x` and the residual may be wider
 
 
 class Inputs(NamedTuple):

@@ -1,7 +1,7 @@
 """A LoRA's term inside a kernel.
 
 Up to three LoRAs work beside one matrix: their layers' input, or their outputs side by side. `low`
-holds what lies between A and B for all of them, as (rows, the ranks' sum) in float32. A factor is
+holds what lies between A and B for all of them, as (rows, the ranks' sum). A factor is
 the one of A and B that faces the matrix. It is read where it lies, in its own dtype.
 """
 
@@ -11,10 +11,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .._support.backend import INTERPRETED
 from .._support.projection import Projection
-
-HAS_BFLOAT16 = tl.constexpr(not INTERPRETED)
 
 
 @dataclass(frozen=True)  # Triton 3.6 would forget the names of a tuple's fields
@@ -27,6 +24,7 @@ class Panels:
     offsets: tuple[int, ...]  # the first column of `low`
     ranks: tuple[int, ...]
     low_width: int
+    widest: int  # the largest rank, rounded up to a power of two
     block: int  # the ranks in one tile
 
 
@@ -41,9 +39,9 @@ def panels_of(widths: Sequence[int], ranks: Sequence[int], is_a: bool = False) -
         for i, rank in enumerate(ranks)
         if rank
     ]
-    block = min(64, max(16, triton.next_power_of_2(max(ranks))))
+    widest = max(16, triton.next_power_of_2(max(ranks)))
     starts, widths, offsets, ranks = zip(*places)
-    return Panels(is_a, starts, widths, offsets, ranks, sum(ranks), block)
+    return Panels(is_a, starts, widths, offsets, ranks, sum(ranks), widest, min(64, widest))
 
 
 @triton.jit
@@ -63,25 +61,6 @@ def in_low(
 
 
 @triton.jit
-def wide_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` for activations of `DTYPE`, with float32's range and 16 bits or more.
-
-    In float16, a young adapter's values would underflow. So the tensor cores get each operand as
-    two bfloat16 parts, unless it is one already.
-    """
-    if DTYPE.is_fp32() or not HAS_BFLOAT16:
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
-    else:
-        a_high, b_high = a.to(tl.bfloat16), b.to(tl.bfloat16)
-        total = tl.dot(a_high, b_high, total)
-        if not a.dtype.is_bf16():
-            total = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
-        if not b.dtype.is_bf16():
-            total = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), total)
-    return total
-
-
-@triton.jit
 def add_panel(
     y: tl.tensor,
     low_ptr: tl.tensor,
@@ -93,16 +72,17 @@ def add_panel(
     PANELS: tl.constexpr,
     i: tl.constexpr,
 ) -> tl.tensor:
-    """`y + low @ factor` for a tile of the matrix: rows `m`, (M, 1), and columns `cols`, (1, N)."""
+    """`y + low @ factor` for a tile of the matrix: rows `m`, (M, 1), and columns `cols`, (1, N).
+
+    The operands are rounded to the matrix's `DTYPE`, as the sum will be.
+    """
     for first in tl.range(0, PANELS.ranks[i], PANELS.block, num_stages=1):
         r = first + tl.arange(0, PANELS.block)
         offsets, mask = in_low(m, r[None, :], rows, PANELS, i)
         low = tl.load(low_ptr + offsets, mask=mask, other=0.0)
         places, inside = in_factor(r[:, None], cols - PANELS.starts[i], PANELS, i)
         factor = tl.load(factor_ptr + places, mask=inside, other=0.0)
-        if DTYPE.is_bf16():  # the sum is rounded to that anyway
-            low, factor = low.to(DTYPE), factor.to(DTYPE)
-        y = wide_dot(low, factor, y, DTYPE)
+        y = tl.dot(low.to(DTYPE), factor.to(DTYPE), y, input_precision="ieee")
     return y
 
 
@@ -123,17 +103,23 @@ def add_low_rank(
 
 
 @triton.jit
-def low_rank_of_row(
-    low_ptr: tl.tensor, factors: tl.tuple, cols: tl.tensor, PANELS: tl.constexpr
-) -> tl.tensor:
-    """For one row, without tensor cores. The result, (N, block), has yet to be summed."""
-    BLOCK: tl.constexpr = PANELS.block
-    terms = tl.zeros((cols.shape[0], BLOCK), tl.float32)
+def load_for_row(
+    low_ptr: tl.tensor,
+    factors: tl.tuple,
+    start: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    PANELS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One row's `low`, (1, ranks), and B, (N, ranks), for the tile whose first column is `start`.
+
+    There is no arithmetic on the values, so the kernel needn't wait for them until its end.
+    """
+    lows, bs, rank, left = low_ptr, factors[0], 0, 0
     for i in tl.static_range(len(PANELS.ranks)):
-        for first in range(0, PANELS.ranks[i], BLOCK):
-            r = first + tl.arange(0, BLOCK)[None, :]
-            offsets, mask = in_low(0, r, 1, PANELS, i)
-            places, inside = in_factor(r, cols[:, None] - PANELS.starts[i], PANELS, i)
-            factor = tl.load(factors[i] + places, mask=inside, other=0.0)
-            terms += tl.load(low_ptr + offsets, mask=mask, other=0.0) * factor.to(tl.float32)
-    return terms
+        first = start - PANELS.starts[i]
+        if (first >= 0) & (first < PANELS.widths[i]):
+            lows, bs = low_ptr + PANELS.offsets[i], factors[i] + first * PANELS.ranks[i]
+            rank, left = PANELS.ranks[i], PANELS.widths[i] - first
+    n, r = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, PANELS.widest)[None, :]
+    b = tl.load(bs + n * rank + r, mask=(n < left) & (r < rank), other=0.0)
+    return tl.load(lows + r, mask=r < rank, other=0.0), b

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from .._support.launch import take_turn
 from .activation_kernel import value_and_slope
-from .low_rank import add_low_rank, low_rank_of_row
+from .low_rank import add_low_rank, load_for_row
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def choose(
 def locate_outputs(
     tile: tl.tensor, N: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This tile's outputs of its layer, how many that layer has, and where they start in y."""
+    """This tile's first output of its layer, how many that layer has, and their start in y."""
     outputs, start = N, 0
     if N2 > 0:  # noqa: SIM102  (this test is made at compile time)
         if tile >= (N + BLOCK_N - 1) // BLOCK_N:
@@ -89,7 +89,7 @@ def locate_outputs(
             if N3 > 0:  # noqa: SIM102
                 if tile >= (N2 + BLOCK_N - 1) // BLOCK_N:
                     tile, outputs, start = tile - (N2 + BLOCK_N - 1) // BLOCK_N, N3, N + N2
-    return tile * BLOCK_N + tl.arange(0, BLOCK_N), outputs, start
+    return tile * BLOCK_N, outputs, start
 
 
 @triton.jit
@@ -123,7 +123,8 @@ def project_row(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One row. With `scale_ptr`, this includes RMSNorm of `x`: it rescales the finished sums."""
-    n, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    corner, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    n = corner + tl.arange(0, BLOCK_N)
     weight_ptr = choose(tl.program_id(0), weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
     if bias_ptr is not None:
         bias_ptr = choose(tl.program_id(0), bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
@@ -133,9 +134,10 @@ def project_row(
     if residual_ptr is not None:  # loaded first, so that its latency is hidden
         residual = tl.load(residual_ptr + start + n, mask=n < outputs, other=0.0)
     if low_ptr is not None:
-        low_rank = low_rank_of_row(low_ptr, (b_ptr, b2_ptr, b3_ptr), start + n, PANELS)
+        factors = b_ptr, b2_ptr, b3_ptr
+        low, b = load_for_row(low_ptr, factors, start + corner, BLOCK_N, PANELS)
         if GATED:
-            up_low_rank = low_rank_of_row(low_ptr, (b_ptr, b2_ptr, b3_ptr), N + n, PANELS)
+            up_low, up_b = load_for_row(low_ptr, factors, N + corner, BLOCK_N, PANELS)
     weight_rows = n[:, None].to(tl.int64) * K
     y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -159,9 +161,9 @@ def project_row(
         rstd = tl.rsqrt(tl.sum(squares) / K + eps)
     y, up = tl.sum(y, 1), tl.sum(up, 1)
     if low_ptr is not None:
-        y += tl.sum(low_rank, 1)
+        y += tl.sum(low * b, 1)
         if GATED:
-            up += tl.sum(up_low_rank, 1)
+            up += tl.sum(up_low * up_b, 1)
     y, up = y * rstd, up * rstd
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
     if residual_ptr is not None:
@@ -200,7 +202,8 @@ def project_few(
 ) -> None:
     """Up to 16 rows. With too few outputs to fill the SMs, K is split over `SPLIT` warps."""
     take_turn(OVERLAP)
-    n, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    corner, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    n = corner + tl.arange(0, BLOCK_N)
     weight_ptr = choose(tl.program_id(0), weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
     if bias_ptr is not None:
         bias_ptr = choose(tl.program_id(0), bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
@@ -275,11 +278,11 @@ def project_tiles(
     across = tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N) + tl.cdiv(N3, BLOCK_N)
     tile = tl.program_id(0) % across
     m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    n, outputs, start = locate_outputs(tile, N, N2, N3, BLOCK_N)
+    corner, outputs, start = locate_outputs(tile, N, N2, N3, BLOCK_N)
     weight_ptr = choose(tile, weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
     if bias_ptr is not None:
         bias_ptr = choose(tile, bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
-    n = n[None, :]
+    n = corner + tl.arange(0, BLOCK_N)[None, :]
     if GATED:  # gate and up take turns by column, so that one thread holds both
         column = tl.arange(0, 2 * BLOCK_N)[None, :]
         row = tl.minimum(tile * BLOCK_N + column // 2, N - 1) * K
