@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import UsageError
-from ..core.files import Files
+from ..core.files import Files, one_writer
 from ..core.project import Project, StrPath, find_project
 from .archs import Arch, parse_archs
 from .compiled import compiled_variant, last_compiled
@@ -65,7 +65,8 @@ def _store(project: Project, folder: Path, sources: Files, compiled: Variant | N
         devices = {}
     variants = [noarch_variant(project, sources, device) for device in devices]
     variants += [compiled] if compiled else []
-    changed = replace_build(folder, variants)
+    with one_writer(folder.resolve() / "build"):  # each rank of a training run may load the project
+        changed = replace_build(folder, variants)
     if changed:
         log.info("Built %s", project.name)
         if compiled and not project.generated and (rest := set(project.devices) - {"cuda"}):

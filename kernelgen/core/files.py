@@ -85,7 +85,7 @@ def write_files(root: Path, changes: Changes, read: Files) -> None:
     if not changes:
         return
     made = [folder for folder in (root, *root.parents) if not folder.exists()]
-    with _one_writer(root), _signals_deferred():
+    with one_writer(root), _signals_deferred():
         journal.undo(root)
         try:
             refuse_unsafe_changes(root, changes, read)
@@ -101,7 +101,7 @@ def write_files(root: Path, changes: Changes, read: Files) -> None:
 def undo_killed_write(root: Path) -> None:
     """Call this before reading a folder that `write_files` may have been killed in."""
     if (root / journal.FOLDER).is_dir():
-        with _one_writer(root), _signals_deferred():  # which waits for a writer that is alive
+        with one_writer(root), _signals_deferred():  # which waits for a writer that is alive
             journal.undo(root)
 
 
@@ -131,7 +131,7 @@ def refuse_collisions(paths: set[Path]) -> None:
         )
 
 
-def _one_writer(root: Path) -> FileLock:
+def one_writer(root: Path) -> FileLock:
     """Stops two commands from both passing the checks before either has written."""
     key = hashlib.sha256(os.fsencode(Path.home()) + os.fsencode(root)).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir(), f"kernelgen-{key}.lock"))

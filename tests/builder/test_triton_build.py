@@ -1,6 +1,7 @@
 import codecs
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kernels
@@ -28,6 +29,13 @@ def built(root):
 
 def test_the_same_sources_give_the_same_bytes_anywhere(root, tmp_path):
     assert built(root) == built(triton_project(tmp_path / "elsewhere"))
+
+
+def test_several_ranks_may_build_at_once(root, tmp_path):
+    with ThreadPoolExecutor(8) as ranks:
+        builds = [*ranks.map(kernelgen.build, [root] * 8)]
+    assert sum(build.changed for build in builds) == 1
+    assert read_tree(root / "build") == built(triton_project(tmp_path / "alone"))
 
 
 def test_an_unchanged_build_touches_nothing(root):

@@ -218,6 +218,9 @@ FAULTS = [
     fault("weight-read-directly", "wrapped", "projections wrapped",
           (LAYERS, "project(hidden, self.down_proj)",
            "nn.functional.linear(hidden, self.down_proj.weight)"), project=FUSION),
+    fault("adapter-left-out", "lora", "child.weight",
+          (LAYERS, "project(hidden, self.down_proj)",
+           "nn.functional.linear(hidden, self.down_proj.weight)"), project=FUSION),
     # Compiling.
     fault("graph-break", "compile", "Data.dependent",
           in_forward("if hidden_states.isnan().any():", "    raise ValueError('NaN')")),

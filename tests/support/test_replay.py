@@ -62,6 +62,11 @@ def test_any_program_runs_once_and_is_then_replayed(program):
     assert calls_to_compute(function, *pairs()) == 1
 
 
+def test_a_tape_of_aliased_inputs_gives_way_to_one_that_serves_both():
+    x = random(4, 4)
+    assert calls_to_compute(lambda _, a, b: a - 2 * b, (None, x, x), *pairs(), (None, x, x)) == 2
+
+
 def test_each_setting_shape_layout_dtype_and_alignment_has_its_own_tape():
     def function(gain, x, y):
         return x.contiguous().view(x.numel()) * gain + x.element_size() + (y is None)

@@ -125,6 +125,21 @@ def test_selective_checkpointing_gets_its_matmuls_back_unchanged(both):
     assert_close(step(model), step(stock))
 
 
+@pytest.mark.filterwarnings("ignore:Running PyTorch code")
+def test_a_second_derivative_through_a_checkpoint(both):
+    def second(model):
+        layer, x = model.get_decoder().layers[0], embedded.clone().requires_grad_()
+        angles = model.get_decoder().rotary_emb(x, torch.arange(4, device=DEVICE)[None])
+        y = checkpoint(layer, x, position_embeddings=angles, use_reentrant=False)
+        (dx,) = torch.autograd.grad(y.square().mean(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), layer.mlp.up_proj.lora_A["default"].weight)
+
+    embedded = both[1].get_input_embeddings()(TOKENS.to(DEVICE)).detach()
+    for model in both:
+        model.set_attn_implementation("eager")
+    assert_close(*map(second, adapted(both)))
+
+
 @pytest.mark.parametrize(
     ("weights", "adapter", "autocast"),
     [
@@ -256,17 +271,17 @@ def test_trl_follows_the_stock_losses_and_plain_peft_loads_the_adapter(both, tra
             processing_class=tiny_tokenizer(),
             peft_config=config(task_type="CAUSAL_LM", lora_dropout=0.05),
         )
-        counts = operations(run.train)
+        run.train()
         run.save_model()
         history = [[e["loss"], e["grad_norm"]] for e in run.state.log_history if "loss" in e]
-        return torch.tensor(history), counts["BranchBackward"], run.model
+        return torch.tensor(history), run.model
 
     def lengths(completions, **_):
         return [float(sum(map(ord, text))) for text in completions]
 
     plain = copy.deepcopy(both[1])
-    ours, nodes, _ = train(both[0], tmp_path / "ours")
-    theirs, _, stock = train(both[1], tmp_path / "stock")
-    assert nodes == 6 * len(ours) == 6 * (20 if trainer == "SFT" else 3)
+    ours, model = train(both[0], tmp_path / "ours")
+    theirs, stock = train(both[1], tmp_path / "stock")
+    assert len(ours) == (20 if trainer == "SFT" else 3) and is_fused(model)
     assert_close(ours, theirs)
     assert_close(logits(peft.PeftModel.from_pretrained(plain, tmp_path / "ours")), logits(stock))

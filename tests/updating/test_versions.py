@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "581a90495f21308d",
+    "0.3.0": "959f127c558e2467",
 }
 
 

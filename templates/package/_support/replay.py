@@ -44,16 +44,17 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             traits += [tensor is not None and tensor.requires_grad for tensor in tensors]
         key = tuple(traits)
         tape = tapes.get(key)
-        if tape is None:
-            if key in tapes:
-                return function(settings, *tensors)
-            if len(tapes) >= MOST_TAPES:
-                tapes.clear()
-            result, tapes[key] = Recorder(tensors).record(lambda: function(settings, *tensors))
-            return result
-        for one, other in tape.aliased_inputs:
-            if values[one] is not values[other]:
-                return function(settings, *tensors)
-        return tape.play(values)
+        if tape is not None:
+            for one, other in tape.aliased_inputs:
+                if values[one] is not values[other]:  # a tape without this alias will serve both
+                    break
+            else:
+                return tape.play(values)
+        elif key in tapes:
+            return function(settings, *tensors)
+        if len(tapes) >= MOST_TAPES:
+            tapes.clear()
+        result, tapes[key] = Recorder(tensors).record(lambda: function(settings, *tensors))
+        return result
 
     return call

@@ -56,13 +56,11 @@ def _read(layer: Any) -> tuple[Optional[Projection], float]:
     name = names[0]
     if len(names) > 1 or name in layer.lora_variant or not layer.cast_input_dtype_enabled:
         return called
-    a, b = projection_of(of_a[name]), projection_of(children["lora_B"]._modules[name])
+    a, b = _factor(of_a[name]), _factor(children["lora_B"]._modules[name])
     gain, rate = layer.scaling[name], _rate(children["lora_dropout"]._modules[name])
-    if a is None or b is None or a.bias is not None or b.bias is not None:
+    if a is None or b is None or rate is None or not isinstance(gain, (int, float)):
         return called
-    if rate is None or not isinstance(gain, (int, float)):
-        return called
-    return Projection(base.weight, base.bias, Lora(a.weight, b.weight, None, gain)), rate
+    return Projection(base.weight, base.bias, Lora(a, b, None, gain)), rate
 
 
 def _runs_pefts_code(layer: Any) -> bool:
@@ -70,6 +68,14 @@ def _runs_pefts_code(layer: Any) -> bool:
     if home_of(forward) != _HOME or not is_bare(layer, layer.__dict__):
         return False
     return fingerprint(forward) == _FORWARD or fall_back("PEFT's LoRA layer has changed")
+
+
+def _factor(layer: Any) -> Optional[Tensor]:
+    """A or B. The base layer has just shown that the code of `nn.Linear` is its own."""
+    state = layer.__dict__
+    is_plain = type(layer) is nn.Linear and is_bare(layer, state)
+    weights = state["_parameters"]
+    return weights.get("weight") if is_plain and weights.get("bias", True) is None else None
 
 
 def _rate(dropout: Any) -> Optional[float]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._support import backend
-from .._support.autograd import backward_or_reference, quick_apply
+from .._support.autograd import backward_or_reference, quick_apply, save_in, saved_in
 from .._support.projection import flatten
 from .._support.replay import replayed
 from .._support.runtime import needs_grad
@@ -143,7 +143,7 @@ class Branch(torch.autograd.Function):
         y, *saved = _forward((key, ctx.needs_input_grad[:-1]), *tensors)
         if y is None:
             return None
-        ctx.save_for_backward(*tensors, *saved)
+        save_in(ctx, tensors + saved)
         x, residual, *_ = tensors
         ctx.settings, ctx.adds_input = (key,), residual is x and key[0].norm is not None
         # With a bias, F.linear gives a view, which autograd wouldn't let the caller change.
@@ -153,7 +153,7 @@ class Branch(torch.autograd.Function):
     @backward_or_reference(_reference)
     def backward(ctx: Any, dy: Tensor) -> tuple[Optional[Tensor], ...]:
         key = *ctx.settings, ctx.needs_input_grad[:-1], ctx.adds_input
-        return _backward(key, dy, *ctx.saved_tensors)
+        return _backward(key, dy, *saved_in(ctx))
 
 
 _apply = quick_apply(Branch)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, prefetch, take_turn
+from .._support.launch import Launch, cdiv, take_turn
 from .._support.projection import Projection
 from .._support.runtime import autocast_dtype
 from ..mlp.low_rank import add_panel, in_factor, in_low, panels_of, ranks_of
@@ -54,11 +54,12 @@ def add_product(
 ) -> tl.tensor:
     """`total + tile @ thin`, with the precision of `DTYPE`."""
     if DTYPE.is_fp32() and tile.dtype.is_bf16():  # three such parts hold a float32 exactly
-        rest, product = thin.to(tl.float32), tl.zeros_like(total)
-        for _ in tl.static_range(3):
-            part = rest.to(tl.bfloat16)
-            product, rest = tl.dot(tile, part, product), rest - part.to(tl.float32)
-        total += product  # the tensor cores would truncate a long sum
+        high = thin.to(tl.bfloat16)
+        rest = thin - high.to(tl.float32)
+        middle = rest.to(tl.bfloat16)
+        # Tensor cores truncate as they add, so their sums are short, and start with the least part.
+        product = tl.dot(tile, (rest - middle.to(tl.float32)).to(tl.bfloat16))
+        total += tl.dot(tile, high, tl.dot(tile, middle, product))
     else:
         total = tl.dot(tile.to(DTYPE), thin.to(DTYPE), total, input_precision="ieee")
     return total
@@ -82,7 +83,6 @@ def shrink_few(
     WIDTH: tl.constexpr,
     PANELS: tl.constexpr,
     OFFSET: tl.constexpr,
-    PREFETCH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -94,10 +94,6 @@ def shrink_few(
     factors, keeps = (factor_ptr, factor2_ptr, factor3_ptr), (keep_ptr, keep2_ptr, keep3_ptr)
     gains, column = (gain, gain2, gain3), tl.program_id(0) % PANELS.low_width
     m = tl.program_id(0) // PANELS.low_width * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    for i in tl.static_range(len(PANELS.ranks)):
-        r = column - PANELS.offsets[i]
-        if (r >= 0) & (r < PANELS.ranks[i]) & PREFETCH:
-            prefetch(factors[i] + r * WIDTH + tl.arange(0, 512) * 32 % WIDTH, OVERLAP)
     take_turn(OVERLAP)
     for i in tl.static_range(len(PANELS.ranks)):
         r = column - PANELS.offsets[i]
@@ -234,14 +230,16 @@ def correlate_columns(
             tl.store(grads[i] + places, grad, mask=inside)
 
 
-def shrink(x: Tensor, layers: Layers, steps: Steps) -> Tensor:
-    """`low`. One row may come with the `scale` and `offset` of a norm."""
-    if x.numel() <= tuning.FEW_ROWS * x.shape[-1]:
-        return _shrink(
-            shrink_few, (x, steps.scale), layers, True, torch.float32, OFFSET=steps.offset
-        )
+def shrink(x: Tensor, layers: Layers, steps: Steps, training: bool) -> Tensor:
+    """`low`. One row may come with the `scale` and `offset` of a norm, and then stays in float32.
+
+    Inference needs no more than the dtype of `x`, which `add_panel` rounds to.
+    """
     a: Any = _factors(layers, True)[0]
-    dtype = x.dtype if (autocast_dtype(x) or a.dtype) == x.dtype else torch.float32
+    is_wide = steps.scale is not None or (training and (autocast_dtype(x) or a.dtype) != x.dtype)
+    dtype = torch.float32 if is_wide else x.dtype
+    if tuning.are_few(x.numel() // x.shape[-1], max(ranks_of(layers))):
+        return _shrink(shrink_few, (x, steps.scale), layers, True, dtype, OFFSET=steps.offset)
     return _shrink(shrink_many, (x,), layers, True, dtype)
 
 

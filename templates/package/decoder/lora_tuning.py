@@ -4,19 +4,18 @@ import triton
 
 from .._support.launch import is_hopper, processor_count
 
-FEW_ROWS = 64  # that `shrink_few` takes
 OWN = 64  # the rows of one program of `shrink_many`, or the columns of `correlate_columns`
 
 
+def are_few(rows: int, rank: int) -> bool:
+    """Whether `shrink_few` is the faster, although it reads the rows once for each rank."""
+    return rows == 1 or rows * rank <= 4096
+
+
 def few_settings(rows: int, width: int) -> dict[str, int]:
-    block = 1 if rows <= 8 else 4
+    block = 1 if rows <= 16 else 4
     cols = min(4096 // block, triton.next_power_of_2(width))
-    return {
-        "BLOCK_M": block,
-        "BLOCK_N": cols,
-        "num_warps": 8 if cols * block >= 4096 else 4,
-        "PREFETCH": False,
-    }
+    return {"BLOCK_M": block, "BLOCK_N": cols, "num_warps": 8 if cols * block >= 4096 else 4}
 
 
 def expand_settings(has_tensor_cores: bool) -> dict[str, int]:

@@ -23,7 +23,7 @@ Layers = Sequence[Projection]
 def infer(x: Tensor, layers: Layers, steps: Steps) -> Tensor:
     if not _have_lora(layers):
         return fused_projection(x, layers, steps)
-    return _with_lora(x, layers, steps, keeps_wide=False)[0]
+    return _with_lora(x, layers, steps, training=False)[0]
 
 
 def forward(
@@ -31,15 +31,16 @@ def forward(
 ) -> tuple[Tensor, Optional[Tensor], Optional[Tensor]]:
     """For training: the result, the outputs before any activation, and `low`."""
     if _have_lora(layers):
-        return _with_lora(x, layers, steps, keeps_wide=steps.activation is not None)
+        return _with_lora(x, layers, steps, training=True)
     if steps.activation is None:
         return projection_kernel.forward(x, layers, steps, prefer_triton), None, None
     return *projection_kernel.forward_keeping(x, layers, steps.activation, steps.gated), None
 
 
-def _with_lora(x: Tensor, layers: Layers, steps: Steps, keeps_wide: bool) -> tuple:
+def _with_lora(x: Tensor, layers: Layers, steps: Steps, training: bool) -> tuple:
     """The LoRA's term joins a Triton matmul. After cuBLAS it takes a launch of its own."""
-    low = lora_kernel.shrink(x, layers, steps)
+    low = lora_kernel.shrink(x, layers, steps, training)
+    keeps_wide = training and steps.activation is not None
     if results := projection_kernel.in_one_launch(x, layers, steps, low, keeps_wide):
         return *results, low
     wide = projection_kernel.side_by_side(x, [layer._replace(lora=None) for layer in layers])

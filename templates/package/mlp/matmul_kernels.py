@@ -161,9 +161,9 @@ def project_row(
         rstd = tl.rsqrt(tl.sum(squares) / K + eps)
     y, up = tl.sum(y, 1), tl.sum(up, 1)
     if low_ptr is not None:
-        y += tl.sum(low * b, 1)
+        y += tl.sum(low.to(tl.float32) * b, 1)
         if GATED:
-            up += tl.sum(up_low * up_b, 1)
+            up += tl.sum(up_low.to(tl.float32) * up_b, 1)
     y, up = y * rstd, up * rstd
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
     if residual_ptr is not None:

@@ -1,10 +1,11 @@
 """Gradients that a backward kernel can't give, taken from the op's reference."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Callable, Optional
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .runtime import fall_back, is_transforming
 
@@ -42,6 +43,25 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
+def save_in(ctx: Any, tensors: Sequence[Optional[Tensor]]) -> None:
+    """`ctx.save_for_backward`, for a node with many parameters. Read them with `saved_in`.
+
+    Checkpointing takes as long as several launches for each saved tensor, and would only find the
+    same parameter again. So there they are kept aside.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        ctx.parameters = [t if type(t) is nn.Parameter else None for t in tensors]
+        tensors = [None if type(t) is nn.Parameter else t for t in tensors]
+    ctx.save_for_backward(*tensors)
+
+
+def saved_in(ctx: Any) -> Sequence[Any]:
+    if not hasattr(ctx, "parameters"):
+        return ctx.saved_tensors
+    return [t if p is None else p for t, p in zip(ctx.saved_tensors, ctx.parameters)]
+
+
 def _is_plain(grads: tuple[Optional[Tensor], ...]) -> bool:
     if torch.is_grad_enabled() or is_transforming():  # grad mode is on for `create_graph=True`
         return False
@@ -54,7 +74,7 @@ def reference_gradients(
 ) -> tuple[Optional[Tensor], ...]:
     """The Function's gradients, from autograd on `reference(*ctx.saved_tensors, *ctx.settings)`."""
     create_graph = torch.is_grad_enabled()
-    inputs = list(ctx.saved_tensors)
+    inputs = list(saved_in(ctx))
     if any(tensor is not None and tensor.grad_fn is ctx for tensor in inputs):
         raise RuntimeError(
             f"{ctx.name()} saves an output, but this derivative needs its inputs. Save those alone."

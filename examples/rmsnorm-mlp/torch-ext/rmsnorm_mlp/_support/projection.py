@@ -11,14 +11,29 @@ from .stock import Stock, is_stock
 LINEAR = Stock(nn.Linear)
 
 
+class Lora(NamedTuple):
+    """`gain * (x * keep) @ a.T @ b.T`, in the dtype of `a` and `b`."""
+
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
+    keep: Optional[Tensor] = None  # (..., inputs): dropout's mask for this call, as booleans
+    gain: float = 1.0
+
+    def linear(self, x: Tensor) -> Tensor:
+        x = x.to(self.a.dtype)
+        x = x if self.keep is None else x * self.keep
+        return F.linear(F.linear(x, self.a), self.b) * self.gain
+
+
 class Projection(NamedTuple):
-    """`x @ weight.T + bias`. For a mixture, each tensor has the experts as its first dimension.
+    """`x @ weight.T + bias + lora(x)`. For a mixture, the experts are the first dimension.
 
     A backward pass uses the same fields for the gradients, and for whether each one is needed.
     """
 
     weight: Tensor  # (outputs, inputs)
     bias: Optional[Tensor] = None  # (outputs,)
+    lora: Optional[Lora] = None  # only from `decoder/adapters.py`
 
     def outputs(self) -> int:
         return self.weight.shape[-2]
@@ -28,7 +43,8 @@ class Projection(NamedTuple):
 
     def linear(self, x: Tensor) -> Tensor:
         """From (..., inputs) to (..., outputs), in PyTorch."""
-        return F.linear(x, self.weight, self.bias)
+        y = F.linear(x, self.weight, self.bias)
+        return y if self.lora is None else (y + self.lora.linear(x)).to(y.dtype)
 
 
 ABSENT = Projection._make([None] * len(Projection._fields))
@@ -45,10 +61,9 @@ def projection_of(layer: Any) -> Optional[Projection]:
 
 
 def flatten(projections: Iterable[Projection]) -> list[Optional[Tensor]]:
-    """Their tensors in a row, since autograd, custom ops and launches take no nested ones."""
-    return [tensor for projection in projections for tensor in projection]
+    """Their weights and biases in a row: autograd, custom ops and launches take nothing nested."""
+    return [tensor for projection in projections for tensor in projection[:2]]
 
 
 def unflatten(tensors: Sequence[Any]) -> tuple[Projection, ...]:
-    size = len(Projection._fields)
-    return tuple(Projection(*tensors[i : i + size]) for i in range(0, len(tensors), size))
+    return tuple(map(Projection, tensors[::2], tensors[1::2]))

@@ -38,7 +38,7 @@ def for_inference(x: Tensor, layer: Any, scale: Optional[Tensor] = None) -> Opti
     projection = projection_of(layer)
     if projection is None:
         return None
-    weight, bias = projection
+    weight, bias = projection.weight, projection.bias
     fits = (
         not needs_grad(x, weight, bias, scale)
         and x.dtype == weight.dtype

@@ -5,6 +5,8 @@ outputs then lie side by side. A lone gated layer holds the gate's rows and then
 
 `x` is (rows, K), and the layers' weights are (N, K), (N2, K) and (N3, K). `y` and the residual are
 (rows, N + N2 + N3). If `GATED`, they are (rows, N), and N2 is 0.
+
+The layers that have a LoRA each have a `b_ptr`, and a place in `PANELS`: see `low_rank.py`.
 """
 
 import triton
@@ -12,6 +14,7 @@ import triton.language as tl
 
 from .._support.launch import take_turn
 from .activation_kernel import value_and_slope
+from .low_rank import add_low_rank, load_for_row
 
 
 @triton.jit
@@ -78,7 +81,7 @@ def choose(
 def locate_outputs(
     tile: tl.tensor, N: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This tile's outputs of its layer, how many that layer has, and where they start in y."""
+    """This tile's first output of its layer, how many that layer has, and their start in y."""
     outputs, start = N, 0
     if N2 > 0:  # noqa: SIM102  (this test is made at compile time)
         if tile >= (N + BLOCK_N - 1) // BLOCK_N:
@@ -86,7 +89,7 @@ def locate_outputs(
             if N3 > 0:  # noqa: SIM102
                 if tile >= (N2 + BLOCK_N - 1) // BLOCK_N:
                     tile, outputs, start = tile - (N2 + BLOCK_N - 1) // BLOCK_N, N3, N + N2
-    return tile * BLOCK_N + tl.arange(0, BLOCK_N), outputs, start
+    return tile * BLOCK_N, outputs, start
 
 
 @triton.jit
@@ -101,6 +104,10 @@ def project_row(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    b3_ptr: tl.tensor,
     eps: float,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -110,12 +117,14 @@ def project_row(
     GATED: tl.constexpr,
     OFFSET: tl.constexpr,
     GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One row. With `scale_ptr`, this includes RMSNorm of `x`: it rescales the finished sums."""
-    n, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    corner, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    n = corner + tl.arange(0, BLOCK_N)
     weight_ptr = choose(tl.program_id(0), weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
     if bias_ptr is not None:
         bias_ptr = choose(tl.program_id(0), bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
@@ -124,6 +133,11 @@ def project_row(
     take_turn(OVERLAP)
     if residual_ptr is not None:  # loaded first, so that its latency is hidden
         residual = tl.load(residual_ptr + start + n, mask=n < outputs, other=0.0)
+    if low_ptr is not None:
+        factors = b_ptr, b2_ptr, b3_ptr
+        low, b = load_for_row(low_ptr, factors, start + corner, BLOCK_N, PANELS)
+        if GATED:
+            up_low, up_b = load_for_row(low_ptr, factors, N + corner, BLOCK_N, PANELS)
     weight_rows = n[:, None].to(tl.int64) * K
     y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -145,7 +159,12 @@ def project_row(
     rstd = 1.0
     if scale_ptr is not None:
         rstd = tl.rsqrt(tl.sum(squares) / K + eps)
-    y, up = tl.sum(y, 1) * rstd, tl.sum(up, 1) * rstd
+    y, up = tl.sum(y, 1), tl.sum(up, 1)
+    if low_ptr is not None:
+        y += tl.sum(low.to(tl.float32) * b, 1)
+        if GATED:
+            up += tl.sum(up_low.to(tl.float32) * up_b, 1)
+    y, up = y * rstd, up * rstd
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
     if residual_ptr is not None:
         y = y * GAIN + residual.to(tl.float32)
@@ -163,6 +182,10 @@ def project_few(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    b3_ptr: tl.tensor,
     rows: int,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -171,6 +194,7 @@ def project_few(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -178,7 +202,8 @@ def project_few(
 ) -> None:
     """Up to 16 rows. With too few outputs to fill the SMs, K is split over `SPLIT` warps."""
     take_turn(OVERLAP)
-    n, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    corner, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    n = corner + tl.arange(0, BLOCK_N)
     weight_ptr = choose(tl.program_id(0), weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
     if bias_ptr is not None:
         bias_ptr = choose(tl.program_id(0), bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
@@ -202,6 +227,11 @@ def project_few(
             up = tl.dot(x, tl.load(up_ptr + places, mask=mask, other=0.0), up)
     if SPLIT > 1:
         y, up = tl.sum(y, 0), tl.sum(up, 0)
+    if low_ptr is not None:
+        factors = b_ptr, b2_ptr, b3_ptr
+        y = add_low_rank(y, low_ptr, factors, m, start + n, rows, x_ptr.dtype.element_ty, PANELS)
+        if GATED:
+            up = add_low_rank(up, low_ptr, factors, m, N + n, rows, x_ptr.dtype.element_ty, PANELS)
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
     target, stored = m * (N + N2 + N3) + start + n, (m < rows) & (n < outputs)
     if residual_ptr is not None:
@@ -221,6 +251,10 @@ def project_tiles(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b2_ptr: tl.tensor,
+    b3_ptr: tl.tensor,
     rows: int,
     N: tl.constexpr,
     N2: tl.constexpr,
@@ -229,6 +263,7 @@ def project_tiles(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -243,11 +278,11 @@ def project_tiles(
     across = tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N) + tl.cdiv(N3, BLOCK_N)
     tile = tl.program_id(0) % across
     m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    n, outputs, start = locate_outputs(tile, N, N2, N3, BLOCK_N)
+    corner, outputs, start = locate_outputs(tile, N, N2, N3, BLOCK_N)
     weight_ptr = choose(tile, weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
     if bias_ptr is not None:
         bias_ptr = choose(tile, bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
-    n = n[None, :]
+    n = corner + tl.arange(0, BLOCK_N)[None, :]
     if GATED:  # gate and up take turns by column, so that one thread holds both
         column = tl.arange(0, 2 * BLOCK_N)[None, :]
         row = tl.minimum(tile * BLOCK_N + column // 2, N - 1) * K
@@ -264,6 +299,10 @@ def project_tiles(
         # Reading the last row again, in place of a mask, can take three times as long.
         y = tl.dot(tl.load(xs, mask=m < rows, other=0.0), tl.load(weights), y)
         xs, weights = xs + BLOCK_K, weights + BLOCK_K
+    if low_ptr is not None:
+        cols = tile * BLOCK_N + column // 2 + column % 2 * N if GATED else start + n
+        factors = b_ptr, b2_ptr, b3_ptr
+        y = add_low_rank(y, low_ptr, factors, m, cols, rows, x_ptr.dtype.element_ty, PANELS)
 
     up = y
     if GATED:

@@ -16,6 +16,7 @@ from .._support.launch import Launch, are_aligned, cdiv, processor_count
 from .._support.projection import ABSENT, Projection, flatten
 from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
+from .low_rank import panels_of, ranks_of
 from .matmul_kernels import project_few, project_many, project_row, project_tiles
 from .reference import Steps
 
@@ -33,43 +34,66 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
 
     `prefer_triton` is for a launch that is replayed, which takes less host time than cuBLAS.
     """
-    activation, gated, scale, eps, offset, residual, gain = steps
-    *leading, k = x.shape
+    activation, gated, _, _, _, residual, gain = steps
+    k = x.shape[-1]
     rows = x.numel() // k
-    if rows == 1:
-        launch, programs, outputs = _row_plan(_sizes(layers), k, activation, gated, gain, offset)
-        y = x.new_empty(*leading, outputs)
-        launch(programs, (x, scale, residual, y, *_three(layers)), eps)
-        return y
-    if gated and x.element_size() == 2:
+    if rows > 1 and gated and x.element_size() == 2:
         n = sum(_sizes(layers)) // 2
         if tuning.fills_the_card(rows, n, k, x.get_device()):
             return _persistent(x, layers, activation, n)
     # `project_tiles` gains where cuBLAS would take several calls.
     takes_calls = residual is not None or activation is not None or len(layers) > 1
     wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
-    plan = _plan_for(x, layers, steps) if rows <= tuning.FEW_ROWS or wants_tiles else None
-    if plan is None:
-        if residual is not None:
-            return _added(x, layers[0], residual, gain)
-        return _from_cublas(x, layers, activation, gated)
-    y = x.new_empty(*leading, plan.outputs)
-    results = (y,) if plan.launch.kernel is project_few else (y, None)
-    plan.launch(plan.programs, (x, residual, *results, *_three(layers)), rows)
-    return y
+    if (rows <= tuning.FEW_ROWS or wants_tiles) and (results := in_one_launch(x, layers, steps)):
+        return results[0]
+    if residual is not None:
+        return _added(x, layers[0], residual, gain)
+    return _from_cublas(x, layers, activation, gated)
 
 
 def forward_keeping(
     x: Tensor, layers: Layers, activation: str, gated: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Optional[Tensor]]:
     """For training: the result, and the layers' outputs side by side before the activation."""
-    plan = _plan_for(x, layers, Steps(activation, gated))
-    if plan is None or plan.launch.kernel is not project_tiles:
-        wide = _side_by_side(x, layers)
-        return activation_kernel.forward(wide, None, activation, gated), wide
+    if results := in_one_launch(x, layers, Steps(activation, gated), keeps_wide=True):
+        return results
+    wide = side_by_side(x, layers)
+    return activation_kernel.forward(wide, None, activation, gated), wide
+
+
+def in_one_launch(
+    x: Tensor, layers: Layers, steps: Steps, low: Optional[Tensor] = None, keeps_wide: bool = False
+) -> Optional[tuple[Tensor, Optional[Tensor]]]:
+    """The result, and if `keeps_wide` the outputs before the activation. None if no kernel fits.
+
+    If a layer has a LoRA, `low` is what its A gives: see `low_rank.py`.
+    """
+    activation, gated, scale, eps, offset, residual, gain = steps
     *leading, k = x.shape
-    y, wide = x.new_empty(*leading, plan.outputs), x.new_empty(*leading, sum(_sizes(layers)))
-    plan.launch(plan.programs, (x, None, y, wide, *_three(layers)), x.numel() // k)
+    rows, sizes = x.numel() // k, _sizes(layers)
+    variant = sizes, () if low is None else ranks_of(layers), k, activation, gated, gain
+    if rows == 1:
+        plan: Any = _row_plan(*variant, offset)
+    else:
+        plan = rows and x.element_size() == 2 and _rows_plan(rows, *variant, x.get_device())
+    if not plan:
+        return None
+    launch, programs, outputs = plan
+    if launch.kernel is not project_tiles:
+        if keeps_wide:
+            return None
+    elif gated and not are_aligned([layer.weight for layer in layers]):
+        return None
+
+    y = x.new_empty(*leading, outputs) if residual is None else torch.empty_like(residual)
+    wide = x.new_empty(*leading, sum(sizes)) if keeps_wide else None
+    factors = [layer.lora.b for layer in layers if layer.lora]
+    weights = *flatten([*layers, ABSENT, ABSENT][:3]), low, *[*factors, None, None, None][:3]
+    if rows == 1:
+        launch(programs, (x, scale, residual, y, *weights), eps)
+    else:
+        results = (y,) if launch.kernel is project_few else (y, wide)
+        launch(programs, (x, residual, *results, *weights), rows)
     return y, wide
 
 
@@ -77,14 +101,9 @@ def _sizes(layers: Layers) -> tuple[int, ...]:
     return tuple([layer.outputs() for layer in layers])
 
 
-def _three(layers: Layers) -> list[Optional[Tensor]]:
-    """A kernel's arguments for its three layers."""
-    return flatten([*layers, ABSENT, ABSENT][:3])
-
-
 def _added(x: Tensor, layer: Projection, residual: Tensor, gain: float) -> Tensor:
     """`residual + gain * layer(x)`. cuBLAS's epilogue can add the bias or the residual."""
-    if layer.bias is not None or is_dispatch_observed():
+    if layer.bias is not None or residual.dtype != x.dtype or is_dispatch_observed():
         return torch.add(residual, layer.linear(x), alpha=gain)
     n, k = layer.weight.shape
     y = torch.empty_like(residual)
@@ -92,13 +111,13 @@ def _added(x: Tensor, layer: Projection, residual: Tensor, gain: float) -> Tenso
     return y
 
 
-def _side_by_side(x: Tensor, layers: Layers) -> Tensor:
+def side_by_side(x: Tensor, layers: Layers) -> Tensor:
     """The layers' outputs in one tensor, from cuBLAS."""
     if len(layers) == 1:
         return layers[0].linear(x)
     k, sizes = x.shape[-1], _sizes(layers)
     if tuning.wants_one_matmul(x.numel() // k, sum(sizes) * k, len(layers)):
-        weights, biases = zip(*layers)
+        weights, biases, _ = zip(*layers)
         bias = None if biases[0] is None else torch.cat(biases)
         return Projection(torch.cat(weights), bias).linear(x)
     if is_dispatch_observed():
@@ -116,13 +135,13 @@ def _from_cublas(x: Tensor, layers: Layers, activation: Optional[str], gated: bo
     k = x.shape[-1]
     is_merged = gated and len(layers) == 1
     if is_merged and x.element_size() == 2 and tuning.wants_halves(x.numel() // k, k):
-        weight, bias = layers[0]
+        weight, bias, _ = layers[0]
         biases = (None, None) if bias is None else bias.chunk(2)
         layers = [*map(Projection, weight.chunk(2), biases)]
     if activation is not None and gated and len(layers) == 2:
         gate, up = layers
         return activation_kernel.forward(gate.linear(x), up.linear(x), activation, False)
-    y = _side_by_side(x, layers)
+    y = side_by_side(x, layers)
     return y if activation is None else activation_kernel.forward(y, None, activation, gated)
 
 
@@ -157,20 +176,13 @@ def _apart(layers: Layers) -> int:
     return (up.weight.data_ptr() - gate.weight.data_ptr()) // 2
 
 
-def _plan_for(x: Tensor, layers: Layers, steps: Steps) -> Optional[Plan]:
-    """For more than one row. None where `project_many` or cuBLAS takes it."""
-    if x.element_size() != 2 or not x.numel():
-        return None
-    k, variant = x.shape[-1], (steps.activation, steps.gated, steps.gain)
-    plan = _rows_plan(x.numel() // k, _sizes(layers), k, *variant, x.get_device())
-    needs_alignment = plan is not None and steps.gated and plan.launch.kernel is project_tiles
-    return None if needs_alignment and not are_aligned([p.weight for p in layers]) else plan
-
-
 _launch = functools.cache(Launch)
 
 
-def _plan(kernel: Any, sizes: tuple[int, ...], gated: bool, **settings: Any) -> Plan:
+def _plan(
+    kernel: Any, sizes: tuple[int, ...], ranks: tuple[int, ...], gated: bool, **settings: Any
+) -> Plan:
+    settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
     n, n2, n3 = (sum(sizes) // 2, 0, 0) if gated else (*sizes, 0, 0)[:3]
     programs = sum(cdiv(size, settings["BLOCK_N"]) for size in (n, n2, n3))
     return Plan(_launch(kernel, N=n, N2=n2, N3=n3, GATED=gated, **settings), programs, n + n2 + n3)
@@ -179,6 +191,7 @@ def _plan(kernel: Any, sizes: tuple[int, ...], gated: bool, **settings: Any) -> 
 @functools.cache
 def _row_plan(
     sizes: tuple[int, ...],
+    ranks: tuple[int, ...],
     k: int,
     activation: Optional[str],
     gated: bool,
@@ -186,13 +199,15 @@ def _row_plan(
     offset: float,
 ) -> Plan:
     variant = {"K": k, "ACTIVATION": activation, "GAIN": gain, "OFFSET": offset}
-    return _plan(project_row, sizes, gated, **variant, **tuning.row_settings(sum(sizes), k, gated))
+    tile = tuning.row_settings(sum(sizes), k, gated)
+    return _plan(project_row, sizes, ranks, gated, **variant, **tile)
 
 
 @functools.lru_cache(maxsize=4096)
 def _rows_plan(
     rows: int,
     sizes: tuple[int, ...],
+    ranks: tuple[int, ...],
     k: int,
     activation: Optional[str],
     gated: bool,
@@ -201,9 +216,9 @@ def _rows_plan(
 ) -> Optional[Plan]:
     n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
     if rows <= tuning.FEW_ROWS and (tile := tuning.few_settings(n, k, gated, device)):
-        return _plan(project_few, sizes, gated, **variant, **tile)
+        return _plan(project_few, sizes, ranks, gated, **variant, **tile)
     tile = tuning.tile_settings(rows, n, k, gated, device)
     if tile is None:
         return None
-    launch, across, outputs = _plan(project_tiles, sizes, gated, **variant, **tile)
+    launch, across, outputs = _plan(project_tiles, sizes, ranks, gated, **variant, **tile)
     return Plan(launch, across * cdiv(rows, tile["BLOCK_M"]), outputs)

@@ -66,7 +66,7 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
         return False
     if is_switched_off(state):
         return False
-    if not is_running and not _is_bare(thing, state, hooks):
+    if not is_running and not is_bare(thing, state, hooks):
         return False
     if not has_own_code(cls, methods, state):
         return False
@@ -149,7 +149,7 @@ def _is_the_function(function: Any, dotted: str) -> bool:
     return has_own_code(sys.modules[home], (name,))
 
 
-def _is_bare(module: Any, state: dict[str, Any], allowed: tuple) -> bool:
+def is_bare(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
     """Whether a call would run only its class's `forward`, on weights that a kernel can read."""
     before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
     if (
