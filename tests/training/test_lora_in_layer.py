@@ -239,6 +239,21 @@ def test_any_other_lora_is_called(both, options, change):
     assert not is_fused(model)
 
 
+def test_layers_that_the_kernels_decline_still_draw_pefts_dropout(both):
+    model, stock = adapted(both, lora_dropout=0.3)
+    for one in (model, stock):  # as in Whisper, only some of q, k and v have a bias
+        base = one.get_decoder().layers[0].self_attn.q_proj.base_layer
+        base.bias = torch.nn.Parameter(torch.ones(base.out_features, device=DEVICE))
+    assert_close(step(model), step(stock))
+
+
+def test_a_compiled_model_calls_its_lora_in_one_graph(both):
+    model, stock = adapted(both)
+    torch.compiler.reset()
+    compiled = torch.compile(model.get_base_model(), backend="aot_eager", fullgraph=True)
+    assert_close([*step(compiled).values()], [*step(stock).values()])
+
+
 def test_a_patched_lora_class_is_called(both, monkeypatch):
     model, stock = adapted(both)
     before, forward = logits(model), LoraLinear.forward

@@ -180,21 +180,10 @@ def _apply(x: Tensor, joined: _Joined) -> Tensor:
 
 
 def _read(layers: list[Any], x: Tensor) -> Optional[list[Projection]]:
-    """The layers' weights, cast as autocast would cast them. None if they have to be called."""
-    dtype = autocast_dtype(x)
-    if not use_kernel(x) or dtype not in (None, *backend.DTYPES):
+    """The layers' weights, or None if they have to be called. A compiler fuses casts itself."""
+    if not use_kernel(x) or autocast_dtype(x) not in (None, *backend.DTYPES):
         return None
-    if dtype is None or torch.compiler.is_compiling():  # a compiler fuses the casts itself
-        return None if autocasts(x) else read_layers(layers, x)
-    found = read_layers(layers, x)
-    return found and [p if p.weight.dtype is dtype else _cast(p, dtype) for p in found]
-
-
-def _cast(layer: Projection, dtype: torch.dtype) -> Projection:
-    weight, bias, lora = layer
-    if weight.dtype not in backend.DTYPES:  # autocast leaves it too, and the call raises
-        return layer
-    return Projection(weight.to(dtype), None if bias is None else bias.to(dtype), lora)
+    return None if torch.compiler.is_compiling() and autocasts(x) else read_layers(layers, x)
 
 
 def _fused(
@@ -210,8 +199,6 @@ def _fused(
     first, down = (layers, None) if mlp is None else (layers[:-1], layers[-1])
     autocast = None if torch.compiler.is_compiling() else autocast_dtype(x)
     dtype = x.dtype if autocast is None else autocast
-    if joined.norm is None and x.dtype is not dtype:
-        x = x.to(dtype)
     _, post_norm, dropout, gain, residual = around
     post = _NOT_JOINED if post_norm is None else _join(post_norm, x, dtype)
     may_be_wide = autocast is not None and post_norm is None

@@ -21,46 +21,37 @@ def is_lora(layer: Any) -> bool:
 
 
 def read_layers(layers: list[Any], x: Tensor) -> Optional[list[Projection]]:
-    """Each layer's weights and LoRA, or None if they have to be called.
-
-    `x` is (..., any width). Dropout's masks are drawn last, as the calls would draw them.
-    """
-    found, rates = [], {}
-    for index, layer in enumerate(layers):
-        projection, rate = (projection_of(layer), 0.0) if type(layer) is nn.Linear else _read(layer)
+    """Each layer's weights and LoRA, or None if they have to be called on `x`."""
+    found = []
+    for layer in layers:
+        projection = projection_of(layer) if type(layer) is nn.Linear else _read(layer, x)
         if projection is None:
             return None
-        if projection.lora is not None and not backend.has_tensor_cores(x.get_device()):
-            return None
         found.append(projection)
-        if rate:
-            rates[index] = rate
-    for index, rate in rates.items():
-        found[index] = _with_dropout(found[index], rate, x)
     return found
 
 
-def _read(layer: Any) -> tuple[Optional[Projection], float]:
-    """The weights of a plain LoRA layer with at most one active adapter, and its dropout rate."""
-    called = None, 0.0
+def _read(layer: Any, x: Tensor) -> Optional[Projection]:
+    """The weights of a plain LoRA layer with at most one active adapter."""
     if torch.compiler.is_compiling() or not (is_lora(layer) and _runs_pefts_code(layer)):
-        return called
+        return None
     children = layer._modules
     base, is_disabled = projection_of(children["base_layer"]), layer.disable_adapters
     if base is None or (is_disabled and layer.merged):  # that call would unmerge it
-        return called
+        return None
     of_a = children["lora_A"]._modules
     names = [] if is_disabled or layer.merged else [n for n in layer.active_adapters if n in of_a]
     if not names:
-        return base, 0.0
+        return base
     name = names[0]
     if len(names) > 1 or name in layer.lora_variant or not layer.cast_input_dtype_enabled:
-        return called
+        return None
     a, b = _factor(of_a[name]), _factor(children["lora_B"]._modules[name])
     gain, rate = layer.scaling[name], _rate(children["lora_dropout"]._modules[name])
     if a is None or b is None or rate is None or not isinstance(gain, (int, float)):
-        return called
-    return Projection(base.weight, base.bias, Lora(a, b, None, gain)), rate
+        return None
+    lora = Lora(a, b, None, gain, rate)
+    return Projection(*base[:2], lora) if backend.has_tensor_cores(x.get_device()) else None
 
 
 def _runs_pefts_code(layer: Any) -> bool:
@@ -84,10 +75,3 @@ def _rate(dropout: Any) -> Optional[float]:
     if not is_stock(dropout, DROPOUT) or dropout.inplace or dropout.p == 1:
         return None
     return dropout.p if dropout.training else 0.0
-
-
-def _with_dropout(layer: Any, rate: float, x: Tensor) -> Projection:
-    """On a GPU the mask depends on the dtype of dropout's input, but never on its values."""
-    a, b, _, gain = layer.lora
-    _, keep = torch.native_dropout(a.new_empty(*x.shape[:-1], layer.inputs()), rate, True)
-    return layer._replace(lora=Lora(a, b, keep, gain / (1 - rate)))

@@ -1,6 +1,7 @@
 """`reference.branch` from the norm's and the MLP's kernels, as one autograd node."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .._support import backend
 from .._support.autograd import backward_or_reference, quick_apply, save_in, saved_in
-from .._support.projection import flatten
+from .._support.projection import Lora, Projection, flatten
 from .._support.replay import replayed
 from .._support.runtime import needs_grad
 from ..mlp.activation import activate
@@ -22,10 +23,16 @@ if backend.AVAILABLE:
 
 def compute(settings: Settings, inputs: Inputs) -> Optional[Tensor]:
     """`reference.branch`, or None if the kernels can't take these tensors, or wouldn't gain."""
+    if _is_a_lone_matmul(inputs) and needs_grad(inputs.x, *flatten(inputs.first)):
+        return None  # PyTorch's own node takes less of the host's time
+    if settings.autocast is not None:
+        inputs = _cast(settings.autocast, inputs)
+    if any(p.lora.dropout for p in (*inputs.first, inputs.down) if p and p.lora):
+        if not _fit(settings, inputs):  # the calls must then find the random stream untouched
+            return None
+        inputs = inputs.with_each_layer(partial(_with_mask, inputs.x.shape[:-1]))
     tensors = inputs.flat()
     training = torch.is_grad_enabled() and needs_grad(*tensors)
-    if training and _is_a_lone_matmul(inputs):
-        return None  # PyTorch's own node takes less of the host's time
     if not torch.compiler.is_compiling():
         key = settings, inputs.gains()
         return _apply(*tensors, key) if training else _infer_if_they_fit(key, *tensors)
@@ -39,6 +46,29 @@ def compute(settings: Settings, inputs: Inputs) -> Optional[Tensor]:
 def _is_a_lone_matmul(inputs: Inputs) -> bool:
     _, first, down, residual, scale, post_scale = inputs
     return len(first) == 1 and first[0].lora is down is residual is scale is post_scale is None
+
+
+def _cast(dtype: torch.dtype, inputs: Inputs) -> Inputs:
+    """As autocast would. A norm's input stays, and the kernels cast a LoRA as they read it."""
+
+    def cast(tensor: Any) -> Any:
+        can_be_cast = tensor is not None and tensor.dtype in backend.DTYPES
+        return tensor.to(dtype) if can_be_cast and tensor.dtype is not dtype else tensor
+
+    if inputs.scale is None and inputs.x.dtype is not dtype:
+        inputs = inputs._replace(x=cast(inputs.x))
+    if inputs.first[0].weight.dtype is dtype:
+        return inputs
+    return inputs.with_each_layer(lambda p: Projection(cast(p.weight), cast(p.bias), p.lora))
+
+
+def _with_mask(leading: torch.Size, layer: Projection) -> Projection:
+    """The mask that PEFT would draw. On a GPU that depends on its input's dtype, not its values."""
+    if layer.lora is None or not layer.lora.dropout:
+        return layer
+    a, b, _, gain, rate = layer.lora
+    _, keep = torch.native_dropout(a.new_empty(*leading, layer.inputs()), rate, True)
+    return Projection(layer.weight, layer.bias, Lora(a, b, keep, gain / (1 - rate)))
 
 
 def _fit(settings: Settings, inputs: Inputs) -> bool:

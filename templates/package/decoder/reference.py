@@ -1,6 +1,6 @@
 """A layer's fused steps in plain PyTorch: what the kernels must equal."""
 
-from typing import Any, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     gated: bool = False
     post_norm: Any = None  # an `RmsNorm`
     gain: float = 1.0
-    autocast: Optional[torch.dtype] = None  # the matmuls' dtype. `x` and the residual may be wider
+    autocast: Optional[torch.dtype] = None  # the dtype that the matmuls' operands are cast to
 
 
 class Inputs(NamedTuple):
@@ -37,6 +37,12 @@ class Inputs(NamedTuple):
         layers = down or ABSENT, *first
         loras = [tensor for layer in layers if layer.lora for tensor in layer.lora[:3]]
         return x, residual, scale, post_scale, *flatten(layers), *loras
+
+    def with_each_layer(self, change: Callable[[Projection], Projection]) -> "Inputs":
+        """In the order that the layers run."""
+        return self._replace(
+            first=(*map(change, self.first),), down=self.down and change(self.down)
+        )
 
     def gains(self) -> tuple[Optional[float], ...]:
         """What `flat` leaves out: for each layer, its LoRA's gain or None."""
@@ -63,7 +69,8 @@ def in_steps(settings: Settings, inputs: Inputs, normalize: Any, activate: Any) 
     """`branch`, with these two functions for its norms and its activation."""
     x, first, down, residual, scale, post_scale = inputs
     if scale is not None:
-        x = normalize(settings.norm, x, scale).to(settings.autocast or x.dtype)
+        x = normalize(settings.norm, x, scale)
+    x = x if settings.autocast is None else x.to(settings.autocast)
     parts = [layer.linear(x) for layer in first]
     if down is None:
         y = torch.cat(parts, dim=-1)
