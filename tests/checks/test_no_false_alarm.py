@@ -67,6 +67,19 @@ def test_the_decoder_layer_passes_with_ten_seeds(model, tmp_path):
         assert report.ok, (seed, report.with_status("failed"))
 
 
+@pytest.mark.parametrize(
+    ("model", "status"),
+    [
+        ("llama4_text", "passed"),  # its router extends nn.Linear
+        ("laguna", "passed"),  # PEFT can't reload its adapter
+        ("zamba", "skipped"),  # its layers share weights, which a merge changes for all
+    ],
+)
+def test_pefts_own_faults_arent_blamed_on_the_package(model, status, tmp_path):
+    root = kernelgen.new("decoder-layer", model=model, out=tmp_path).root
+    assert kernelgen.check(root, only=["lora"]).checks[0].status == status
+
+
 def test_aot_eagers_own_fault_in_mambas_backward_isnt_blamed_on_the_package(tmp_path):
     root = kernelgen.new("moe-experts", model="nemotron_h", out=tmp_path).root
     report = kernelgen.check(root, only=["compile", "routing"])  # the first block has no experts

@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "959f127c558e2467",
+    "0.3.0": "2a6ad30635bef95c",
 }
 
 

@@ -12,16 +12,17 @@ LINEAR = Stock(nn.Linear)
 
 
 class Lora(NamedTuple):
-    """`gain * (x * keep) @ a.T @ b.T`, in the dtype of `a` and `b`."""
+    """`gain * dropout(x) @ a.T @ b.T`, in the dtype of `a` and `b`."""
 
     a: Tensor  # (rank, inputs)
     b: Tensor  # (outputs, rank)
     keep: Optional[Tensor] = None  # (..., inputs): dropout's mask for this call, as booleans
     gain: float = 1.0
+    dropout: float = 0.0  # the rate of a mask that hasn't been drawn yet
 
     def linear(self, x: Tensor) -> Tensor:
         x = x.to(self.a.dtype)
-        x = x if self.keep is None else x * self.keep
+        x = F.dropout(x, self.dropout) if self.keep is None else x * self.keep
         return F.linear(F.linear(x, self.a), self.b) * self.gain
 
 
