@@ -72,6 +72,7 @@ def test_the_decoder_layer_passes_with_ten_seeds(model, tmp_path):
     [
         ("llama4_text", "passed"),  # its router extends nn.Linear
         ("laguna", "passed"),  # PEFT can't reload its adapter
+        ("mamba2", "passed"),  # PEFT refuses its out_proj
         ("zamba", "skipped"),  # its layers share weights, which a merge changes for all
     ],
 )

@@ -104,6 +104,14 @@ def test_a_young_adapters_gradients_keep_float32s_range_and_more_than_16_bits(dt
         assert (ours - theirs).norm() < 2**-14 * theirs.norm()
 
 
+@pytest.mark.parametrize("rows", [1, 11, 300])
+def test_a_float32_adapter_may_pass_float16s_range_between_a_and_b(rows):
+    settings, inputs = case("output", rows, torch.float16)
+    (layer,) = inputs.first
+    lora = Lora(layer.lora.a * 1000, layer.lora.b / 1e5, None, 100.0)
+    assert_matches(settings, inputs._replace(first=(layer._replace(lora=lora),)), False)
+
+
 @pytest.mark.parametrize(("rows", "grad"), [(1, False), (11, False), (70, True)])
 @pytest.mark.parametrize("name", ["qkv", "gated"])
 def test_a_float32_input_and_residual_around_16_bit_matmuls(name, rows, grad):

@@ -88,9 +88,7 @@ def _adapted(subject: Subject, model: Any) -> Any:
     """Its weights lie on a grid. Merging them rounds nothing, which makes an exact oracle."""
     import peft
 
-    # "all-linear" would also take a router that extends `nn.Linear`, and break it.
-    head, plain = model.get_output_embeddings(), (nn.Linear, Conv1D)
-    paths = [path for path, m in model.named_modules() if type(m) in plain and m is not head]
+    paths = _targets(model)
     if not paths:
         raise Skipped("The model has no linear layer for a LoRA.")
     targets = "|".join(map(re.escape, paths))
@@ -101,6 +99,14 @@ def _adapted(subject: Subject, model: Any) -> Any:
         for parameter in model.get_submodule(path).parameters():
             parameter.copy_((parameter * 1024).round() / 1024)
     return adapted
+
+
+def _targets(model: Any) -> list[str]:
+    """PEFT breaks a router that extends `nn.Linear`, and refuses a Mamba mixer's last layer."""
+    mixers = [module for module in model.modules() if hasattr(module, "A_log")]
+    left_out = {model.get_output_embeddings(), *(getattr(m, "out_proj", None) for m in mixers)}
+    layers = {path: m for path, m in model.named_modules() if type(m) in (nn.Linear, Conv1D)}
+    return [path for path, layer in layers.items() if layer not in left_out]
 
 
 @torch.no_grad()

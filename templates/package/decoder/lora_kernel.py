@@ -233,11 +233,11 @@ def correlate_columns(
 def shrink(x: Tensor, layers: Layers, steps: Steps, training: bool) -> Tensor:
     """`low`. One row may come with the `scale` and `offset` of a norm, and then stays in float32.
 
-    Inference needs no more than the dtype of `x`, which `add_panel` rounds to.
+    In bfloat16, inference needs no wider dtype: it has float32's range, and `add_panel` rounds.
     """
     a: Any = _factors(layers, True)[0]
-    is_wide = steps.scale is not None or (training and (autocast_dtype(x) or a.dtype) != x.dtype)
-    dtype = torch.float32 if is_wide else x.dtype
+    is_wide = (autocast_dtype(x) or a.dtype) != x.dtype and (training or x.dtype != torch.bfloat16)
+    dtype = torch.float32 if is_wide or steps.scale is not None else x.dtype
     if tuning.are_few(x.numel() // x.shape[-1], max(ranks_of(layers))):
         return _shrink(shrink_few, (x, steps.scale), layers, True, dtype, OFFSET=steps.offset)
     return _shrink(shrink_many, (x,), layers, True, dtype)
