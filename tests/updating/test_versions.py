@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "2a6ad30635bef95c",
+    "0.3.0": "b9f0669bb67c9a8b",
 }
 
 

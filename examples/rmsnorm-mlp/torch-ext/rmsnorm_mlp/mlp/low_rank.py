@@ -82,6 +82,9 @@ def add_panel(
         low = tl.load(low_ptr + offsets, mask=mask, other=0.0)
         places, inside = in_factor(r[:, None], cols - PANELS.starts[i], PANELS, i)
         factor = tl.load(factor_ptr + places, mask=inside, other=0.0)
+        if DTYPE.is_fp16() and low.dtype.is_fp32():  # `low` may be too large for float16
+            excess = tl.maximum(tl.max(tl.abs(low)) / 32768, 1.0)
+            low, factor = low / excess, factor * excess
         y = tl.dot(low.to(DTYPE), factor.to(DTYPE), y, input_precision="ieee")
     return y
 
