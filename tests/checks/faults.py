@@ -144,7 +144,7 @@ FAULTS = [
     fault("kernelize-lacks-a-layer", "kernelize", "nothing that these kernels replace",
           ("__init__.py", "KERNELS = {", "KERNELS = {} and {"), project=LAYER),
     fault("dot-in-tf32", "forward", "2x3 tokens(.|\n)*ieee",
-          (PROJECTION, "x.element_size() != 2", "x.element_size() > 4"), project=FUSION),
+          (PROJECTION, "rows and x.element_size() == 2", "rows"), project=FUSION),
     fault("large-batch-path", "float16", "20x31 tokens",
           (MATMUL, "tl.cdiv(rows, BLOCK)", "rows // BLOCK"),
           project=FUSION),

@@ -1,6 +1,7 @@
 """Packages of the moe-experts recipe in real models, and what `check` catches in them."""
 
 import shutil
+import sys
 import warnings
 from contextlib import contextmanager
 
@@ -133,6 +134,8 @@ def test_a_derived_gate_takes_its_limit_from_the_config(tmp_path):
 
 @interpreted
 def test_an_activation_with_no_kernel_runs_the_stock_code(qwen):
+    for name in [name for name in sys.modules if name.endswith("._support.runtime")]:
+        sys.modules[name]._warned.clear()  # an earlier test may have loaded the same package
     with warnings.catch_warnings(record=True, action="always") as warned:
         found = logits(qwen.with_kernels(hidden_act="mish"))
     assert_close(found, logits(qwen.stock(hidden_act="mish")))

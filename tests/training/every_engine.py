@@ -85,6 +85,7 @@ for engine in ("ddp", "fsdp"):
     runner = torch.nn.parallel.DistributedDataParallel(model) if engine == "ddp" else model
     with launches() as names:
         runner(TOKENS[rank : rank + 1], labels=TOKENS[rank : rank + 1]).loss.backward()
-    gradients = {name: whole(p.grad) for name, p in model.named_parameters() if p.requires_grad}
+    trained = model.get_base_model().named_parameters()
+    gradients = {name: whole(p.grad) for name, p in trained if p.requires_grad}
     torch.save((gradients, names), root / f"lora-{engine}{rank}.pt")
 distributed.destroy_process_group()
