@@ -90,7 +90,7 @@ def _adapted(subject: Subject, model: Any) -> Any:
 
     paths = _targets(model)
     if not paths:
-        raise Skipped("The model has no linear layer for a LoRA.")
+        raise Skipped("The model has no plain linear layer for a LoRA.")
     targets = "|".join(map(re.escape, paths))
     config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
     with own_randomness(subject.options.seed):
