@@ -20,7 +20,7 @@ from torch import Tensor
 from .._support.launch import Launch, cdiv, take_turn
 from .._support.projection import Projection
 from .._support.runtime import autocast_dtype
-from ..mlp.low_rank import add_panel, in_factor, in_low, panels_of, ranks_of
+from ..mlp.low_rank import add_panel, factors_of, in_factor, in_low, panels_of, ranks_of, three
 from ..mlp.reference import Steps
 from . import lora_tuning as tuning
 
@@ -235,7 +235,7 @@ def shrink(x: Tensor, layers: Layers, steps: Steps, training: bool) -> Tensor:
 
     In bfloat16, inference needs no wider dtype: it has float32's range, and `add_panel` rounds.
     """
-    a: Any = _factors(layers, True)[0]
+    a: Any = factors_of(layers, True)[0]
     is_wide = (autocast_dtype(x) or a.dtype) != x.dtype and (training or x.dtype != torch.bfloat16)
     dtype = torch.float32 if is_wide or steps.scale is not None else x.dtype
     if tuning.are_few(x.numel() // x.shape[-1], max(ranks_of(layers))):
@@ -253,8 +253,8 @@ def _shrink(
     rows, sizes = _sizes(given[0], dtype, layers, is_a)
     launch, programs = _plan(kernel, rows, *sizes, **variant)
     low = given[0].new_empty(rows, launch.settings["PANELS"].low_width, dtype=dtype)
-    gains = _three([float(layer.lora.gain) for layer in layers if layer.lora], 0.0)
-    launch(programs, (*given, low, *_factors(layers, is_a), *_keeps(layers, is_a)), rows, *gains)
+    gains = three([float(layer.lora.gain) for layer in layers if layer.lora], 0.0)
+    launch(programs, (*given, low, *factors_of(layers, is_a), *_keeps(layers, is_a)), rows, *gains)
     return low
 
 
@@ -266,7 +266,7 @@ def expand(matrix: Tensor, low: Tensor, layers: Layers, is_a: bool, steps: Steps
     rows, sizes = _sizes(matrix, matrix.dtype, layers, is_a)
     launch, programs = _plan(expand_tiles, rows, *sizes, GAIN=steps.gain)
     y = torch.empty_like(matrix if steps.residual is None else steps.residual)
-    tensors = matrix, low, steps.residual, y, *_factors(layers, is_a), *_keeps(layers, is_a)
+    tensors = matrix, low, steps.residual, y, *factors_of(layers, is_a), *_keeps(layers, is_a)
     launch(programs, tensors, rows)
     return y
 
@@ -275,7 +275,7 @@ def correlate(matrix: Tensor, low: Tensor, layers: Layers, is_a: bool) -> list[A
     """The gradient of each factor, in its own dtype."""
     rows, sizes = _sizes(matrix, low.dtype, layers, is_a)
     launch, programs = _plan(correlate_columns, rows, *sizes)
-    grads = [None if f is None else torch.empty_like(f) for f in _factors(layers, is_a)]
+    grads = [None if f is None else torch.empty_like(f) for f in factors_of(layers, is_a)]
     launch(programs, (matrix, low, *grads, *_keeps(layers, is_a)), rows)
     return grads
 
@@ -289,16 +289,8 @@ def _sizes(matrix: Tensor, dtype: torch.dtype, layers: Layers, is_a: bool) -> tu
     return matrix.numel() // matrix.shape[-1], sizes
 
 
-def _three(values: list[Any], absent: Any = None) -> list[Any]:
-    return [*values, absent, absent, absent][:3]
-
-
-def _factors(layers: Layers, is_a: bool) -> list[Optional[Tensor]]:
-    return _three([layer.lora.a if is_a else layer.lora.b for layer in layers if layer.lora])
-
-
 def _keeps(layers: Layers, is_a: bool) -> list[Optional[Tensor]]:
-    return _three([layer.lora.keep for layer in layers if layer.lora and is_a])
+    return three([layer.lora.keep for layer in layers if layer.lora and is_a])
 
 
 _launch = functools.cache(Launch)

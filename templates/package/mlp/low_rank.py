@@ -7,9 +7,11 @@ the one of A and B that faces the matrix. It is read where it lies, in its own d
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Optional
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from .._support.projection import Projection
 
@@ -26,6 +28,15 @@ class Panels:
     low_width: int
     widest: int  # the largest rank, rounded up to a power of two
     block: int  # the ranks in one tile
+
+
+def three(values: Sequence[Any], absent: Any = None) -> list[Any]:
+    """A kernel has arguments for three layers, however many there are."""
+    return [*values, absent, absent, absent][:3]
+
+
+def factors_of(layers: Sequence[Projection], is_a: bool = False) -> list[Optional[Tensor]]:
+    return three([layer.lora.a if is_a else layer.lora.b for layer in layers if layer.lora])
 
 
 def ranks_of(layers: Sequence[Projection]) -> tuple[int, ...]:

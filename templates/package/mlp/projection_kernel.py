@@ -16,7 +16,7 @@ from .._support.launch import Launch, are_aligned, cdiv, processor_count
 from .._support.projection import ABSENT, Projection, flatten
 from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
-from .low_rank import panels_of, ranks_of
+from .low_rank import factors_of, panels_of, ranks_of, three
 from .matmul_kernels import project_few, project_many, project_row, project_tiles
 from .reference import Steps
 
@@ -87,8 +87,7 @@ def in_one_launch(
 
     y = x.new_empty(*leading, outputs) if residual is None else torch.empty_like(residual)
     wide = x.new_empty(*leading, sum(sizes)) if keeps_wide else None
-    factors = [layer.lora.b for layer in layers if layer.lora]
-    weights = *flatten([*layers, ABSENT, ABSENT][:3]), low, *[*factors, None, None, None][:3]
+    weights = *flatten(three(layers, ABSENT)), low, *factors_of(layers)
     if rows == 1:
         launch(programs, (x, scale, residual, y, *weights), eps)
     else:
@@ -183,7 +182,7 @@ def _plan(
     kernel: Any, sizes: tuple[int, ...], ranks: tuple[int, ...], gated: bool, **settings: Any
 ) -> Plan:
     settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
-    n, n2, n3 = (sum(sizes) // 2, 0, 0) if gated else (*sizes, 0, 0)[:3]
+    n, n2, n3 = (sum(sizes) // 2, 0, 0) if gated else three(sizes, 0)
     programs = sum(cdiv(size, settings["BLOCK_N"]) for size in (n, n2, n3))
     return Plan(_launch(kernel, N=n, N2=n2, N3=n3, GATED=gated, **settings), programs, n + n2 + n3)
 
