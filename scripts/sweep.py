@@ -48,7 +48,7 @@ from kernelgen.model import resolve_model
 from kernelgen.model.source import from_type
 from kernelgen.plan.chain import feeding_pairs, find_chain
 from kernelgen.plan.facts import Facts, pattern_of
-from kernelgen.plan.spec import Request
+from kernelgen.plan.spec import KernelSpec, Request
 from kernelgen.recipes.catalog import find_recipe, recipes
 from kernelgen.scaffold.destination import ProjectOptions, find_destination
 from kernelgen.scaffold.draft import Draft
@@ -188,7 +188,7 @@ def attempt(facts: Facts, checks: Sequence[str], fill: Callable[[Draft], Draft])
                 draft.write()
             except UsageError as error:
                 return "refused", error.message
-            written = ", ".join(kernel.recipe.name for kernel in draft.kernels)
+            written = ", ".join(map(_described, draft.kernels))
             only = checks or CHECKS.get(written, ["model"])
             results = check_here(open_package(scratch), facts.source, only=only)
         except (Exception, _TimedOut) as error:
@@ -200,6 +200,12 @@ def attempt(facts: Facts, checks: Sequence[str], fill: Callable[[Draft], Draft])
         if result.status == "failed" or (result.status != "passed" and result.name in needed):
             return "broken", f"{result.name}: {result.detail}"
     return "passed", written
+
+
+def _described(kernel: KernelSpec) -> str:
+    parts = kernel.context["found"].parts if kernel.recipe.name == "decoder-layer" else ()
+    mixers = sorted({part.kind for part in parts} & {"mixer", "convolution"})
+    return kernel.recipe.name + "".join(f" with its {kind}" for kind in mixers)
 
 
 class _TimedOut(BaseException):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel, StaticCache
 
-from ..compat.torch import decrement_all
+from ..compat.torch import copy_all, decrement_all
 from ..model import main_output
 from ..model.nested import tensors_in
 from .contenders import DTYPE, Contenders, has_examples, longest_sequence, model_inputs
@@ -140,15 +140,16 @@ def decode_step(model: PreTrainedModel, *, compiled: bool = False) -> Call:
     cache, step, cache_counts = own or _static_step(model, compiled=compiled)
     positions = _held(cache, "cumulative_length", "cumulative_length_linear") + cache_counts
     windows = [layer for layer in cache.layers if hasattr(layer, "cumulative_length_int")]
-    states = [(state, state.clone()) for state in _held(cache, "conv_states", "recurrent_states")]
+    kinds = filter(None, (_held(cache, name) for name in ("conv_states", "recurrent_states")))
+    states = [(held, [state.clone() for state in held]) for held in kinds]
 
     def step_and_rewind() -> Tensor:
         logits = step()
         decrement_all(positions)  # `cache.crop` would add a launch for each layer
         for layer in windows:
             layer.cumulative_length_int -= 1
-        for state, before in states:
-            state.copy_(before)
+        for held, before in states:
+            copy_all(held, before)
         return logits
 
     return step_and_rewind

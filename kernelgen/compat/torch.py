@@ -80,6 +80,11 @@ def is_operator(thing: object) -> bool:
     return type(thing).__module__.startswith("torch._ops")
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch, if they share a dtype."""
+    torch._foreach_copy_(targets, sources)
+
+
 def decrement_all(tensors: list[torch.Tensor]) -> None:
     """Subtract one from each tensor in place, in a single launch."""
     torch._foreach_sub_(tensors, 1)

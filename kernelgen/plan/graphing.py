@@ -89,7 +89,7 @@ def generated(model: Any, inputs: Tensors) -> Tensors:
         return_dict_in_generate=True,
     )
     found = {f"output of step {i + 1}": logits for i, logits in enumerate(result.logits)}
-    return found | {f"cache's {name}": tensor for name, tensor in _contents(result.cache)}
+    return found | {f"cache's {name}": tensor for name, tensor in contents_of(result.cache)}
 
 
 class _Forcing:
@@ -104,7 +104,7 @@ class _Forcing:
         return forced
 
 
-def _contents(cache: Any) -> Iterator[tuple[str, Tensor]]:
+def contents_of(cache: Any) -> Iterator[tuple[str, Tensor]]:
     own = getattr(cache, "self_attention_cache", cache)
     for index, layer in enumerate(own.layers if isinstance(own, Cache) else ()):
         for name in ("keys", "values", "conv_states", "recurrent_states"):

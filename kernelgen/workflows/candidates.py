@@ -13,6 +13,7 @@ from ..plan.chain import feeding_pairs, find_chain
 from ..plan.facts import Facts, is_torch_class, pattern_of
 from ..plan.spec import Recipe, Request
 from ..recipes.catalog import plan, recipes
+from ..recipes.decoder.mixer import why_called
 
 LAYER = "decoder-layer"
 
@@ -54,6 +55,8 @@ def candidates(facts: Facts) -> Iterator[Candidate]:
         if fitting or not is_torch_class(cls):
             words = ("new", fitting.name if fitting else "my-op", "--replaces", cls.__name__)
             refusal = lost_if_replaced(facts.modules[found[0]])
+            if refusal and (reason := why_called(facts, cls)):
+                refusal = f"{LAYER} calls this mixer as it is, since {reason}. {refusal}"
             yield Candidate(cls.__name__, paths, fitting, request, words, refusal)
 
     for recipe in named:

@@ -1,7 +1,8 @@
-"""One decoding step in each twin with true sizes, for layers that keep a cache.
+"""Decoding in each twin with true sizes, for layers that keep a cache.
 
-Such a layer often has other code for that step, which a call with no cache never reaches. The
-stock model fills the cache, so a long one costs the interpreter little.
+Such a layer often has other code for one token, which a call with no cache never reaches. The
+stock model fills the cache, so a long one costs the interpreter little. A recurrent state is taken
+through several steps, and then compared itself: a fault in it can take long to reach the logits.
 """
 
 import copy
@@ -18,12 +19,14 @@ from ...compare.tensors import Tensors, cast
 from ...compare.whole_model import OUTPUT, Precision
 from ...model import main_output
 from ...model.nested import map_tensors, tensors_in
+from ...plan.graphing import contents_of
 from .models import Models
 from .pairs import Pair
 from .subject import Subject
 from .verdict import StockFailed, by_stock
 
 SHORT, LONG = 5, 1100  # attention kernels split a long cache among programs
+RECURRENT_STEPS = 3
 CAPPED_CACHE = 5_000_000  # numbers
 _POSITIONS = re.compile(r"(positions|max_position_embeddings|max_seq_len)$")
 
@@ -35,12 +38,14 @@ class CachedStep:
     models: Models
     inputs: Tensors
     caches: dict[str, Cache]  # by the model's name for the argument
+    steps: int = 1  # each with the same token
 
     @torch.no_grad()
     def run(self, model: Any, inputs: Tensors, precision: Precision) -> Tensors:
         caches = {name: _in_dtype(cache, model.dtype) for name, cache in self.caches.items()}
         with precision:
-            return {OUTPUT: main_output(model(**inputs, **caches, use_cache=True))}
+            outputs = [model(**inputs, **caches, use_cache=True) for _ in range(self.steps)]
+        return {OUTPUT: torch.stack([*map(main_output, outputs)])} | _states(caches)
 
 
 def cached_steps(subject: Subject) -> list[CachedStep]:
@@ -100,12 +105,19 @@ def _after(tokens: int, pair: Pair, padded: bool = False) -> CachedStep:
         output = models.stock(**rest | {key: chunk}, **caches, use_cache=True)
         if not (caches := {name: v for name, v in output.items() if isinstance(v, Cache)}):
             raise StockFailed("The stock model returns no cache.")
-    label = f"{pair.label}, one step after {tokens} cached tokens, float32"
+    steps = RECURRENT_STEPS if _states(caches) and not padded else 1
+    taken = f"{steps} steps" if steps > 1 else "one step"
+    label = f"{pair.label}, {taken} after {tokens} cached tokens, float32"
     if padded:
         mask = torch.ones_like(ids)
         mask[:, 0] = 0
         rest, label = rest | {key.replace("input_ids", "attention_mask"): mask}, f"{label}, padded"
-    return CachedStep(label, tokens, models, rest | {key: ids[:, -1:]}, caches)
+    return CachedStep(label, tokens, models, rest | {key: ids[:, -1:]}, caches, steps)
+
+
+def _states(caches: dict[str, Cache]) -> Tensors:
+    found = (item for cache in caches.values() for item in contents_of(cache))
+    return {f"cache's {name}": tensor for name, tensor in found if "states" in name}
 
 
 def _layers(cache: Cache) -> list[Any]:

@@ -34,11 +34,13 @@ def run(subject: Subject) -> str:
 
 
 def _try_cached_steps(subject: Subject) -> str:
-    lengths = set()
+    lengths, states = set(), ""
     for step in subject.once(cached_steps):
         subject.step(step.label)
         with suppress(StockFailed), failing_as(_CAUSE, subject.package):
             compare(step.models.kernel, step.models.stock, step.inputs, step.run)
             lengths.add(step.tokens)
+            if step.steps > 1:
+                states = f" So do the cache's states, {step.steps} steps later."
     after = " and ".join(map(str, sorted(lengths)))
-    return after and f" Decoding matches too, after {after} cached tokens."
+    return after and f" Decoding matches too, after {after} cached tokens.{states}"

@@ -1,6 +1,7 @@
 """Copies of stock methods, as methods of the layer's Layout."""
 
 import ast
+from collections.abc import Sequence
 from typing import Any
 
 from ...plan import stock_code as code
@@ -9,7 +10,7 @@ from . import fusing
 
 PROVIDED = (
     *("Around", "finish", "normalize", "project_together", "run"),
-    *("attend", "attend_with_sinks", "rope", "slot_in", "split_heads"),
+    *("attend", "attend_with_sinks", "convolve", "rope", "slot_in", "split_heads"),
 )
 _RESERVED = {*PROVIDED, "around", "module", "widths"}
 _OF_THE_INPUT = ("shape", "size", "device")  # which a norm doesn't change
@@ -21,21 +22,27 @@ def holder_of(cls: Any, method: str) -> type:
     return type(cls.__name__, (), members)
 
 
-def checked(cls: Any, function: ast.FunctionDef) -> ast.FunctionDef:
+def checked(cls: Any, function: ast.FunctionDef, unhooked: Sequence[str] = ()) -> ast.FunctionDef:
     """`undecorated`, unless the function uses a name that the fused steps need."""
     arguments = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
     if clashes := _RESERVED & (arguments | code.names_written([function])):
         raise NoMatch(f"it has a variable named `{min(clashes)}`")
-    return undecorated(cls, function)
+    return undecorated(cls, function, unhooked)
 
 
-def undecorated(cls: Any, function: ast.FunctionDef) -> ast.FunctionDef:
-    """`function`, a copy of `cls.forward`, with the work that the stock decorators did."""
+def undecorated(
+    cls: Any, function: ast.FunctionDef, unhooked: Sequence[str] = ()
+) -> ast.FunctionDef:
+    """`function`, a copy of `cls.forward`, with the work that the stock decorators did.
+
+    The copy runs only while the children in `unhooked` have no hooks.
+    """
+    idle = ["auto_docstring", *(f"force_accelerate_hooks({name!r})" for name in unhooked)]
     for decorator in code.definition_of(cls.forward).decorator_list:
         name = ast.unparse(getattr(decorator, "func", decorator))
         if name == "deprecate_kwarg" and isinstance(decorator, ast.Call):
             function.body[:0] = _renaming(decorator, function)
-        elif name != "auto_docstring":
+        elif name not in idle and ast.unparse(decorator) not in idle:
             raise NoMatch(f"its forward is decorated with `{name}`")
     return function
 

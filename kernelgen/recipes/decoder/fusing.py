@@ -108,7 +108,7 @@ class _Fuser:
         while index < len(lines) - 1:
             first, second = lines[index : index + 2]
             later = _live_before(lines[index + 2 :], live)
-            merged = self._merged(first, second, later)
+            merged = self._merged(first, second, later) or self._in_branches(first, second, later)
             if merged is None:
                 index += 1
             else:
@@ -119,6 +119,28 @@ class _Fuser:
                 later = _live_before(lines[index + 1 :], live)
                 self._fuse_block(line.body, later)
                 self._fuse_block(line.orelse, later)
+
+    def _in_branches(self, first: Any, second: Any, later: set[str]) -> list[ast.stmt] | None:
+        """An `if`, with the statement before or after it merged into each of its branches."""
+        is_before = isinstance(second, ast.If)
+        line, choice = (first, second) if is_before else (second, first)
+        if not (_is_assignment(line) and isinstance(choice, ast.If)):
+            return None
+        choice = copy.deepcopy(choice)
+        tests = [node.test for node in ast.walk(choice) if isinstance(node, ast.If)]
+        if is_before and _assigned(line) & code.names_read(tests):
+            return None
+        for body in _branches(choice):
+            if not body:
+                return None
+            if is_before:
+                merged = self._merged(line, body[0], _live_before(body[1:], later))
+            else:
+                merged = self._merged(body[-1], line, later)
+            if merged is None:
+                return None
+            body[:] = [*merged, *body[1:]] if is_before else [*body[:-1], *merged]
+        return [choice]
 
     def _merged(self, first: Any, second: Any, later: set[str]) -> list[ast.stmt] | None:
         """The two statements, with work moved from one into a step in the other."""
@@ -166,10 +188,14 @@ class _Fuser:
     def _merged_norm(self, norm: Any, second: Any, name: str) -> list[ast.stmt] | None:
         step = second.value
         given = self._input(step) if step is not None and is_step(step) else None
-        if not _is_read(given, name) or not isinstance(norm.args[0], ast.Name):
+        if not _is_read(given, name):
             return None
+        before = []
+        if not isinstance(norm.args[0], ast.Name):  # such as a cast, which keeps its turn
+            before = [code.statement(f"{name} = {ast.unparse(norm.args[0])}")]
+            norm.args[0] = code.expression(name)
         code.rewrite(step, lambda node: norm if node is given else None)
-        return [second] if self._with_norm(step) else None
+        return [*before, second] if self._with_norm(step) else None
 
 
 def _join(step: Any, kind: str, value: ast.expr) -> bool:
@@ -177,6 +203,13 @@ def _join(step: Any, kind: str, value: ast.expr) -> bool:
         return False
     step.args[1].keywords.append(ast.keyword(kind, value))
     return True
+
+
+def _branches(choice: ast.If) -> list[list[ast.stmt]]:
+    match choice.orelse:
+        case [ast.If() as otherwise]:
+            return [choice.body, *_branches(otherwise)]
+    return [choice.body, choice.orelse]
 
 
 def _live_before(lines: list[ast.stmt], live: set[str]) -> set[str]:

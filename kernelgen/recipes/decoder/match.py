@@ -14,6 +14,7 @@ from ...plan.assumptions import relied_on
 from ...plan.facts import Facts
 from ...plan.names import module_name
 from ...plan.probing import NoMatch, agreed
+from ...templates.package._support.stock_code import fingerprint
 from ...templates.package.decoder import children as runtime
 from ...templates.package.decoder.layer_norms import LayerNorm
 from ...templates.package.decoder.rms_norms import RmsNorm
@@ -21,13 +22,15 @@ from ..mlp.match import match_mlps
 from ..norm.match import Norm, match_norms
 from . import copies, fusing
 from .attention import match_attention
+from .gated_norm import match_gated_norm
+from .mixer import HAS_FUNCTIONS, match_mixer, with_fused_convolution
 
 
 @dataclass(frozen=True)
 class Part:
     """A module in the layer whose work the kernel does: the arguments of one `describe`."""
 
-    kind: Literal["norm", "mlp", "attention", "block"]
+    kind: Literal["norm", "mlp", "attention", "block", "mixer", "gated norm", "convolution"]
     cls: type
     how: str  # as code
     skips: tuple[str, ...] = ()
@@ -53,7 +56,7 @@ def match_layer(facts: Facts, cls: Any, *, attention: bool = True) -> Layer:
     functions = [(cls, forward), *_methods(cls, forward)]
     parts = _Matcher(facts, attention).fuse(cls, [function for _, function in functions])
     if not parts:
-        raise NoMatch("it calls no norm, attention or MLP that a kernel computes")
+        raise NoMatch("it calls no norm, attention, mixer or MLP that a kernel computes")
     changed = [(c, f) for c, f in functions if f is forward or _has_ops(f)]
     return Layer(
         [code.carry(owner, function, copies.PROVIDED) for owner, function in changed],
@@ -123,7 +126,7 @@ class _Matcher:
             with suppress(NoMatch):
                 return [self._norm(cls, modules, name)]
             return []
-        for match in (self._mlp, self._attention, self._block):
+        for match in (self._mixer, self._convolution, self._mlp, self._attention, self._block):
             with suppress(NoMatch):
                 return match(cls)
         return []
@@ -155,6 +158,26 @@ class _Matcher:
         inside = self.fuse(cls, [found.forward])
         part = _copy("attention", cls, found.forward)
         return [replace(part, skips=found.norms, assumes=found.assumed), *inside]
+
+    def _mixer(self, cls: Any) -> list[Part]:
+        found = match_mixer(self.facts, cls)
+        how = f"Copy({_as_code(found.how)}.forward, {fingerprint(cls.forward)!r})"
+        parts = [Part("mixer", cls, how, (found.how.conv,), found.assumes)]
+        with suppress(NoMatch):  # the mixer's kernels can call its norm
+            parts += [self._gated_norm(cls, name) for name in filter(None, [found.how.norm])]
+        return parts
+
+    def _gated_norm(self, mixer: type, name: str) -> Part:
+        norms = [getattr(call.module, name) for call in self.facts.calls_of(mixer)]
+        cls, how = type(norms[0]), agreed([*map(match_gated_norm, norms)], "formula")
+        assumes = relied_on(self.facts, cls, handled=(how.eps, how.size, how.groups), named=name)
+        return Part("gated norm", cls, _as_code(how), assumes=assumes, path=name)
+
+    def _convolution(self, cls: type) -> list[Part]:
+        forward, convs = with_fused_convolution(self.facts, cls)
+        inside = self.fuse(cls, [forward])
+        part = _copy("convolution", cls, forward)
+        return [replace(part, skips=convs, assumes=HAS_FUNCTIONS), *inside]
 
     def _block(self, cls: type) -> list[Part]:
         """A module that holds a norm and a residual sum of the layer, as `BertOutput` does."""

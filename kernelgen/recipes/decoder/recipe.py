@@ -18,8 +18,15 @@ from ...plan.spec import KernelSpec, Recipe, Request
 from ...plan.stock_code import names_read
 from .attention import launches_saved as saved_in_attention
 from .match import Layer, Part, match_layer
+from .mixer import launches_saved as saved_in_mixers
 
-_NAMES = {"norm": "norms", "attention": "attention", "mlp": "MLP"}
+_NAMES = {
+    "norm": "norms",
+    "attention": "attention",
+    "mixer": "mixer",
+    "convolution": "short convolution",
+    "mlp": "MLP",
+}
 
 
 def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
@@ -71,7 +78,8 @@ def _is_usual(facts: Facts, cls: Any, layer: Layer) -> bool:
     known = {
         part.cls
         for part in layer.parts
-        if not part.method or "split_heads" in names_read([ast.parse(part.method.source)])
+        if part.kind in ("norm", "mlp")
+        or (part.method and "split_heads" in names_read([ast.parse(part.method.source)]))
     }
     children = (c for path in facts.paths_by_class[cls] for c in facts.modules[path].children())
     return all(type(child) in known or is_torch_class(type(child)) for child in children)
@@ -95,6 +103,7 @@ def covers(facts: Facts, spec: KernelSpec) -> list[str]:
     for part in spec.context["found"].parts:
         for path in _paths(facts, spec, part):
             found += [path, *(f"{path}.{name}" for name in part.skips)]
+        found += ["causal_conv1d_fn"] * (part.kind in ("mixer", "convolution"))
     return found
 
 
@@ -104,6 +113,10 @@ def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
         found = _paths(facts, spec, part)
         if part.kind == "attention":
             saved += saved_in_attention(facts, found)
-        elif part.kind != "block":
+        elif part.kind == "mixer":
+            saved += saved_in_mixers(facts, found)
+        elif part.kind == "convolution":  # the count, the window's `cat` and its copy
+            saved += 3 * len(found)
+        elif part.kind in ("norm", "mlp"):
             saved += stock_launches(facts, found) - len(found) * (1 + (part.kind == "mlp"))
     return saved

@@ -39,13 +39,14 @@ class Tiling:
         whole_rows: bool = False,
         loads: int = 1,
         fma: bool = True,
+        **constants: Any,
     ) -> None:
         """`loads` counts the tiles that each step of a loop reads, which a pipeline has to hold.
 
         Turn `fma` off where a product has to be rounded: before a comparison, say, or where its
         mean is taken from it, which would otherwise not give zero for a constant row.
         """
-        self.options = {} if fma else {"enable_fp_fusion": False}
+        self.options = constants if fma else {**constants, "enable_fp_fusion": False}
         self.kernel, self.tuning, self.whole_rows, self.loads = kernel, tuning, whole_rows, loads
         self.grid = functools.lru_cache(maxsize=4096)(self._grid)
         self._launches: dict[tuple, Launch] = {}

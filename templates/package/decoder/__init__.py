@@ -15,6 +15,7 @@ from .._support.projection import Projection
 from .._support.runtime import autocast_dtype, autocasts, use_kernel, widened_by_autocast
 from .._support.stock import is_stock
 from ..mlp.activation import activate, cast_for
+from ..mlp.reference import MOST_LAYERS, MOST_LORAS
 from . import branch
 from .adapters import DROPOUT, IDENTITY, is_lora, read_layers
 from .attention import attend
@@ -26,6 +27,7 @@ __all__ = [
     "Copy",
     "Mlp",
     "attend",
+    "call",
     "describe",
     "finish",
     "normalize",
@@ -59,7 +61,6 @@ class _Joined(NamedTuple):
 
 
 _NOTHING, _NOT_JOINED = Around(), _Joined()
-_MOST_LAYERS = 3  # that one launch reads
 
 
 def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,6 +76,11 @@ def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
             return finish(child(_apply(x, joined)), around) if y is None else y
         if type(how) is Mlp and not (how.rates and _drops(child, how)):
             return _mlp(args[0], around, child._modules, how)
+    return call(child, around, *args, **kwargs)
+
+
+def call(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
+    """`run`, with the child's own forward."""
     if around.norm is not None:
         if args:
             args = (normalize(args[0], around.norm), *args[1:])
@@ -86,10 +92,10 @@ def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
 
 def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, list[int]]:
     """The outputs of `layers` for `norm(x)` side by side, (..., widths), and each one's width."""
-    if len(layers) > _MOST_LAYERS:
+    if len(layers) > MOST_LORAS and (len(layers) > MOST_LAYERS or all(map(is_lora, layers))):
         x = normalize(x, norm)
-        head, widths = project_together(x, None, layers[:_MOST_LAYERS])
-        tail, others = project_together(x, None, layers[_MOST_LAYERS:])
+        head, widths = project_together(x, None, layers[:MOST_LORAS])
+        tail, others = project_together(x, None, layers[MOST_LORAS:])
         return torch.cat([head, tail], -1), widths + others
     x, joined = _enter(x, norm)
     weights = _read(layers, x)

@@ -26,10 +26,10 @@ class Mlp(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A copy of the child's forward, with fused steps. It takes the child and an `Around` first."""
+    """The child's forward with fused steps. It takes the child and an `Around` first."""
 
     forward: Callable[..., Any]
-    fingerprint: str  # of the stock forward that was copied
+    fingerprint: str  # of the stock forward that it stands for
 
 
 class Description(NamedTuple):

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     """The tensors of `branch`. A backward pass uses the same fields for their gradients."""
 
     x: Tensor  # (..., width)
-    first: tuple[Projection, ...]  # up to three, from `width`. Their outputs lie side by side
+    first: tuple[Projection, ...]  # from `width`. Their outputs lie side by side
     down: Optional[Projection] = None  # from the activation's result to `outputs`
     residual: Optional[Tensor] = None  # (..., outputs)
     scale: Optional[Tensor] = None  # (width,): the weight of `norm`
