@@ -121,7 +121,7 @@ class _Fuser:
                 self._fuse_block(line.orelse, later)
 
     def _in_branches(self, first: Any, second: Any, later: set[str]) -> list[ast.stmt] | None:
-        """An `if`, with the statement before or after it merged into each of its branches."""
+        """An `if`, with the statement before or after it in each branch, if one can merge it."""
         is_before = isinstance(second, ast.If)
         line, choice = (first, second) if is_before else (second, first)
         if not (_is_assignment(line) and isinstance(choice, ast.If)):
@@ -130,17 +130,17 @@ class _Fuser:
         tests = [node.test for node in ast.walk(choice) if isinstance(node, ast.If)]
         if is_before and _assigned(line) & code.names_read(tests):
             return None
+        gains = False
         for body in _branches(choice):
             if not body:
                 return None
-            if is_before:
-                merged = self._merged(line, body[0], _live_before(body[1:], later))
-            else:
-                merged = self._merged(body[-1], line, later)
-            if merged is None:
-                return None
-            body[:] = [*merged, *body[1:]] if is_before else [*body[:-1], *merged]
-        return [choice]
+            place = slice(0, 1) if is_before else slice(-1, None)
+            pair = [copy.deepcopy(line), body[0]] if is_before else [body[-1], copy.deepcopy(line)]
+            merged = self._merged(
+                pair[0], pair[1], _live_before(body[1:], later) if is_before else later
+            )
+            body[place], gains = merged or pair, gains or bool(merged)
+        return [choice] if gains else None
 
     def _merged(self, first: Any, second: Any, later: set[str]) -> list[ast.stmt] | None:
         """The two statements, with work moved from one into a step in the other."""
