@@ -1,7 +1,9 @@
 """A causal convolution along the tokens of a projection, forward and backward, one part a launch.
 
 Each row of a tile walks along its own stretch of tokens, and holds the last `TAPS` inputs in
-registers, so an input is read once. See `reference.convolve` for the shapes.
+registers, so an input is read once. Triton pipelines such a loop only if it is unrolled.
+
+See `reference.convolve` for the shapes.
 """
 
 # mypy: disable-error-code=assignment
@@ -36,7 +38,7 @@ def locate_lanes(
     across: tl.constexpr = (SPAN.width + BLOCK_COLS - 1) // BLOCK_COLS
     tile, down = (tl.program_id(0) // across).to(tl.int64), tl.cdiv(tokens, LANES * TURNS)
     first = ((tile % down).to(tl.int32) * LANES + tl.arange(0, LANES)[:, None]) * TURNS
-    c = tl.program_id(0) % across * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+    c = tl.program_id(0) % across * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     return tile, tile // down, first, c
 
 
@@ -48,11 +50,11 @@ def load_weights(
     channel, mask, weights = SPAN.channel + c, c < SPAN.width, ()
     for back in tl.static_range(TAPS):
         weight = tl.load(weight_ptr + channel * TAPS + (TAPS - 1 - back), mask=mask, other=0.0)
-        weights += (weight.to(tl.float32),)
+        weights += (weight.to(tl.float32)[None, :],)
     bias = tl.zeros(c.shape, tl.float32)
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + channel, mask=mask, other=0.0).to(tl.float32)
-    return weights, bias
+    return weights, bias[None, :]
 
 
 @triton.jit
@@ -107,6 +109,7 @@ def convolve_forward(
     if sequences_ptr is not None:
         sequences_ptr += batch * tokens
     weights, bias = load_weights(weight_ptr, bias_ptr, c, SPAN, TAPS)
+    c = c[None, :]
     inputs = ()
     for back in tl.static_range(1, TAPS + 1):
         x = input_at(x_ptr, first - back, c, tokens, SPAN)
@@ -114,7 +117,7 @@ def convolve_forward(
             cached = window_ptr + (batch * CHANNELS + SPAN.channel + c + 1) * TAPS + first - back
             x += tl.load(cached, mask=(first < back) & (c < SPAN.width), other=0.0).to(tl.float32)
         inputs += (x,)
-    for turn in tl.range(TURNS, num_stages=STAGES):
+    for turn in tl.range(TURNS, num_stages=STAGES, loop_unroll_factor=TAPS):
         t = first + turn
         inputs = pushed(input_at(x_ptr, t, c, tokens, SPAN), inputs, TAPS)
         y = bias
@@ -149,18 +152,19 @@ def convolve_backward(
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """An input's gradient is whole `TAPS - 1` tokens later, so a lane goes that much further."""
+    """An input's gradient is whole `TAPS - 1` tokens later, so a lane walks on past its end."""
     tile, batch, first, c = locate_lanes(tokens, SPAN, LANES, TURNS, BLOCK_COLS)
     x_ptr += batch * tokens * SPAN.stride
     if sequences_ptr is not None:
         sequences_ptr += batch * tokens
     weights, bias = load_weights(weight_ptr, bias_ptr, c, SPAN, TAPS)
+    c = c[None, :]
     zeros = tl.zeros((LANES, BLOCK_COLS), tl.float32)
     inputs, dinputs, dweights, dbias = (), (), (), zeros
     for back in tl.static_range(1, TAPS + 1):
         inputs += (input_at(x_ptr, first - back, c, tokens, SPAN),)
         dinputs, dweights = dinputs + (zeros,), dweights + (zeros,)  # noqa: RUF005
-    for turn in tl.range(TURNS + TAPS - 1, num_stages=STAGES):
+    for turn in tl.range(TURNS + TAPS, num_stages=STAGES, loop_unroll_factor=TAPS):
         t = first + turn
         row, is_real = batch * tokens + t, (t < tokens) & (c < SPAN.width)
         inputs = pushed(input_at(x_ptr, t, c, tokens, SPAN), inputs, TAPS)
@@ -181,7 +185,8 @@ def convolve_backward(
             dinputs_now += (before[back] + weights[back] * share,)
             dweights_now += (dweights[back] + own * seen[back],)
         dinputs, dweights, dbias = dinputs_now, dweights_now, dbias + own
-        is_whole = (turn >= TAPS - 1) & (t - (TAPS - 1) < tokens) & (c < SPAN.width)
+        is_own = (turn >= TAPS - 1) & (turn < TURNS + TAPS - 1)
+        is_whole = is_own & (t - (TAPS - 1) < tokens) & (c < SPAN.width)
         oldest = (row - (TAPS - 1)) * SPAN.stride + column(c, SPAN)
         tl.store(dx_ptr + oldest, dinputs[TAPS - 1], mask=is_whole)
 

@@ -34,32 +34,40 @@ def moved_on(
     x_ptr: tl.tensor,
     window_ptr: tl.tensor,
     c: tl.tensor,
-    wanted: tl.tensor,
+    mask: tl.tensor,
     SPAN: tl.constexpr,
     TAPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The window with the new token in it, as (channels, taps); its offsets; and their mask."""
-    tap = tl.arange(0, triton.next_power_of_2(TAPS))[None, :]
-    offsets, mask = (SPAN.channel + c[:, None]) * TAPS + tap, wanted[:, None] & (tap < TAPS)
-    kept = tl.load(window_ptr + offsets + 1, mask=mask & (tap < TAPS - 1), other=0.0)
-    newest = read(x_ptr, c[:, None], wanted[:, None], SPAN)
-    return tl.where(tap == TAPS - 1, newest, kept.to(tl.float32)), offsets, mask
+) -> tl.tuple:
+    """The window with the new token in it, oldest first.
+
+    Each tap is a vector of its own. Triton would lay a state out like a tile of taps, and slowly.
+    """
+    inputs = (read(x_ptr, c, mask, SPAN),)
+    for tap in tl.static_range(TAPS - 1, 0, -1):
+        kept = tl.load(window_ptr + (SPAN.channel + c) * TAPS + tap, mask=mask, other=0.0)
+        inputs = (kept.to(tl.float32),) + inputs  # type: ignore[assignment]  # noqa: RUF005
+    return inputs
 
 
 @triton.jit
 def convolved(
     pointers: tl.tuple,
     c: tl.tensor,
-    wanted: tl.tensor,
+    mask: tl.tensor,
     SPAN: tl.constexpr,
     TAPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    """Zero for a channel that isn't wanted. `pointers` are x, the window, the weight and bias."""
-    inputs, offsets, mask = moved_on(pointers[0], pointers[1], c, wanted, SPAN, TAPS)
-    y = tl.sum(inputs * tl.load(pointers[2] + offsets, mask=mask, other=0.0).to(tl.float32), 1)
+    """Zero outside the mask. `pointers` are x, the window, the weight and the bias."""
+    inputs, y = (
+        moved_on(pointers[0], pointers[1], c, mask, SPAN, TAPS),
+        tl.zeros(c.shape, tl.float32),
+    )
     if pointers[3] is not None:
-        y += tl.load(pointers[3] + SPAN.channel + c, mask=wanted, other=0.0).to(tl.float32)
+        y = tl.load(pointers[3] + SPAN.channel + c, mask=mask, other=0.0).to(tl.float32)
+    for tap in tl.static_range(TAPS):
+        weight = tl.load(pointers[2] + (SPAN.channel + c) * TAPS + tap, mask=mask, other=0.0)
+        y += inputs[tap] * weight.to(tl.float32)
     if ACTIVATION is not None:
         y, _ = value_and_slope(y, ACTIVATION)
     return y
@@ -69,9 +77,10 @@ def convolved(
 def slide(
     x_ptr: tl.tensor, window_ptr: tl.tensor, c: tl.tensor, SPAN: tl.constexpr, TAPS: tl.constexpr
 ) -> None:
-    inputs, offsets, mask = moved_on(x_ptr, window_ptr, c, c < SPAN.width, SPAN, TAPS)
-    tl.debug_barrier()  # another thread may not have read what this one overwrites
-    tl.store(window_ptr + offsets, inputs, mask=mask)
+    inputs = moved_on(x_ptr, window_ptr, c, c < SPAN.width, SPAN, TAPS)
+    tl.debug_barrier()  # another warp may not have read what this one overwrites
+    for tap in tl.static_range(TAPS):
+        tl.store(window_ptr + (SPAN.channel + c) * TAPS + tap, inputs[tap], mask=c < SPAN.width)
 
 
 @triton.jit
