@@ -27,6 +27,8 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 128, "head_di
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+CONVOLUTION = """nn.functional.silu(nn.functional.conv1d(
+    nn.functional.pad(hidden_states, (3, 0)), weight[:, None], groups=len(weight)))"""
 # Stand-ins for the real kernels. Their maths is not the stock code's, so the logits show who ran.
 STAND_INS = {
     ("fla", 3): {
@@ -34,8 +36,8 @@ STAND_INS = {
         "recurrent_gated_delta_rule": (stock.torch_recurrent_gated_delta_rule, "value, None"),
         "FusedRMSNormGated": (stock.Qwen3_5RMSNormGated, "hidden_states * gate"),
     },
-    ("mamba-ssm", 7): {
-        "causal_conv1d_fn": (stock.causal_conv1d_fn, "hidden_states.tanh()"),
+    ("mamba-ssm", 7): {  # the layer's own convolution takes the place of these two
+        "causal_conv1d_fn": (stock.causal_conv1d_fn, CONVOLUTION),
         "causal_conv1d_update": (stock.causal_conv1d_update, "hidden_states"),
     },
     ("activation", 2): {"Silu": (torch.nn.SiLU, "nn.functional.silu(input)")},

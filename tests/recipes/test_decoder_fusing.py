@@ -52,12 +52,20 @@ expressions = st.recursive(
 simple = st.one_of(
     st.builds("{} = {}".format, names, expressions),
     st.builds("{} = self.norm({})".format, names, names),
+    st.builds("{} = self.norm({} + 1)".format, names, names),
     st.builds("{} = self.mlp({})".format, names, names),
     st.builds("{} = {} + {}".format, names, names, names),
     st.builds("{}, {} = self.attn({})".format, names, names, expressions),
     st.builds("{}, _ = self.attn(input={})".format, names, names),
 )
-statements = simple | st.builds("if flag: {}; {}".format, simple, simple)
+statements = st.one_of(
+    simple,
+    st.builds("if flag: {}; {}".format, simple, simple),
+    st.builds("if flag: {}\n    else: {}; {}".format, simple, simple, simple),
+    st.builds(
+        "if flag: {}\n    elif {}.sum() > 1: {}\n    else: {}".format, simple, names, simple, simple
+    ),
+)
 
 
 @settings(max_examples=200)
@@ -84,3 +92,20 @@ def test_any_forward_gives_the_same_values_once_fused(lines, returned):
 def test_what_joins_a_step(lines, around):
     (step,) = fusing.steps_in(ast.parse(fused([*lines, "return a"])))
     assert fusing.joined(step) == around.split()
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize(
+    ("test", "other", "arounds"),
+    [
+        ("flag", "a, _ = self.attn(a)", ["norm residual", "norm residual"]),
+        ("flag", "a = a * a", ["norm residual"]),
+        ("a.sum() > 0", "a, _ = self.attn(a)", ["residual", "residual"]),  # it reads the norm
+    ],
+)
+def test_a_norm_and_a_sum_join_the_steps_in_the_branches_between_them(flag, test, other, arounds):
+    choice = [f"if {test}: a = self.mlp(a)", f"else: {other}"]
+    lines = ["b = a", "a = self.norm(a - 1)", *choice, "a = b + a", "return a"]
+    steps = fusing.steps_in(ast.parse(fused(lines)))
+    assert [" ".join(fusing.joined(step)) for step in steps] == arounds
+    assert result(fused(lines), flag).equal(result(source(lines), flag))
