@@ -15,14 +15,19 @@ STORE = "tl.store(state_ptr, state, mask=mask)"
 @pytest.mark.parametrize(
     ("kind", "sizes", "file", "too_few"),
     [
-        ("qwen3_5_text", {"linear_num_value_heads": 16}, "delta_kernel.py", "(head < 8)"),
+        (
+            "qwen3_5_text",
+            {"hidden_size": 512, "linear_key_head_dim": 128},
+            "delta_kernel.py",
+            "(i[:, None] < 64)",
+        ),
         ("bamba", {"mamba_d_state": 128}, "mamba2_kernel.py", "(j[None, :] < 64)"),
     ],
 )
 def test_a_state_that_is_wrong_only_at_its_true_size_is_caught(
     tmp_path, kind, sizes, file, too_few
 ):
-    model = config_file(tmp_path, kind, hidden_size=32, **sizes)
+    model = config_file(tmp_path, kind, **sizes)
     right = kernelgen.new("decoder-layer", model=model, out=tmp_path / "right").root
     (result,) = kernelgen.check(right, only=["sizes"]).checks
     assert result.status == "passed" and "the cache's states, 3 steps later" in result.detail

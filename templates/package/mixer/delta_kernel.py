@@ -152,24 +152,19 @@ def step(x: Tensor, *rest: Any) -> Tensor:
     """`reference.delta_step`."""
     weight, bias, window, state, a_log, dt_bias, parts, beta_scale = rest
     y = x.new_empty(len(x), 1, parts.convolved[2].width)
-    launch, programs = _step(parts, state.shape, weight.shape[2], beta_scale, x.get_device())
+    batch, heads, key_size, value_size = state.shape
+    launch = _step(parts, key_size, value_size, weight.shape[2], beta_scale)
+    programs = batch * heads * cdiv(value_size, launch.settings["BLOCK"])
     launch(programs, (x, weight, bias, window, state, a_log, dt_bias, y))
     return y
 
 
-@functools.lru_cache(maxsize=1024)
-def _step(
-    parts: Parts, shape: torch.Size, taps: int, beta_scale: float, device: int
-) -> tuple[Launch, int]:
-    batch, heads, key_size, value_size = shape
-    tile = tuning.step_settings(batch * heads, value_size, key_size, device)
+@functools.cache
+def _step(parts: Parts, key_size: int, value_size: int, taps: int, beta_scale: float) -> Launch:
     spans = dict(zip("QKVBA", (*parts.convolved, *parts.others[1:])))
     variant = {"KEY_SIZE": key_size, "ACTIVATION": parts.activation, "BETA_SCALE": beta_scale}
-    launch = _launch(delta_step, **spans, TAPS=taps, **variant, **tile)
-    return launch, batch * heads * cdiv(value_size, tile["BLOCK"])
-
-
-_launch = functools.cache(Launch)
+    tile = tuning.step_settings(value_size, key_size)
+    return Launch(delta_step, **spans, TAPS=taps, **variant, **tile)
 
 
 def gates(b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, scale: float) -> tuple[Tensor, ...]:

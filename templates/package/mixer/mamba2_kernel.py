@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -69,19 +68,15 @@ def step(x: Tensor, *rest: Any) -> Tensor:
     """`reference.mamba2_step`."""
     weight, bias, window, state, *parameters, parts = rest
     y = x.new_empty(len(x), 1, parts.convolved[0].width)
-    launch, programs = _step(parts, state.shape, weight.shape[2], x.get_device())
+    batch, heads, head_size, state_size = state.shape
+    launch = _step(parts, head_size, state_size, weight.shape[2])
+    programs = batch * heads * cdiv(head_size, launch.settings["BLOCK"])
     launch(programs, (x, weight, bias, window, state, *parameters, y))
     return y
 
 
-@functools.lru_cache(maxsize=1024)
-def _step(parts: Parts, shape: torch.Size, taps: int, device: int) -> tuple[Launch, int]:
-    batch, heads, head_size, state_size = shape
-    tile = tuning.step_settings(batch * heads, head_size, state_size, device)
+@functools.cache
+def _step(parts: Parts, head_size: int, state_size: int, taps: int) -> Launch:
     spans = dict(zip(("X", "B", "C", "DT"), (*parts.convolved, parts.others[1])))
     variant = {"STATE_SIZE": state_size, "TAPS": taps, "ACTIVATION": parts.activation}
-    launch = _launch(mamba2_step, **spans, **variant, **tile)
-    return launch, batch * heads * cdiv(head_size, tile["BLOCK"])
-
-
-_launch = functools.cache(Launch)
+    return Launch(mamba2_step, **spans, **variant, **tuning.step_settings(head_size, state_size))

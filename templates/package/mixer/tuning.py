@@ -3,11 +3,11 @@
 import triton
 
 from .._support.backend import INTERPRETED
-from .._support.launch import is_hopper, processor_count
+from .._support.launch import is_hopper
 from .._support.tiling import Tuning
 
 NORM_FORWARD = Tuning(2048, 4)
-NORM_BACKWARD = Tuning(2048, 8, programs_per_sm=2, stages=3)
+NORM_BACKWARD = Tuning(4096, 8, programs_per_sm=1, stages=3)
 GATES = Tuning(512, 4)
 WINDOW_COLS = 4096 if INTERPRETED else 256  # the channels of one program, for one token
 
@@ -17,14 +17,13 @@ def convolution_settings(width: int, backward: bool, device: int) -> dict[str, i
     cols = triton.next_power_of_2(width)
     if INTERPRETED:  # its time grows with the number of programs and turns
         return {"LANES": 16, "TURNS": 2, "BLOCK_COLS": min(cols, 2048), "STAGES": 1}
-    stages = 4 if is_hopper(device) else 1
-    turns, most = (32, 128) if backward else (16, 256)
-    return {"LANES": 4, "TURNS": turns, "BLOCK_COLS": min(cols, most), "STAGES": stages}
+    turns, stages = (64, 3) if backward else (16, 2)
+    tile = {"LANES": 2, "TURNS": turns, "BLOCK_COLS": min(cols, 128), "num_warps": 2}
+    return {**tile, "STAGES": stages if is_hopper(device) else 1}
 
 
-def step_settings(heads: int, divided: int, whole: int, device: int) -> dict[str, int]:
-    """A head's state is `divided` by `whole`. `heads` counts those of the whole batch."""
-    whole = triton.next_power_of_2(whole)
-    elements = 2**14 if INTERPRETED else 2048 if heads < processor_count(device) else 4096
+def step_settings(divided: int, whole: int) -> dict[str, int]:
+    """A head's state is `divided` by `whole`. One tile size serves batches of 1 to 128."""
+    whole, elements = triton.next_power_of_2(whole), 2**14 if INTERPRETED else 4096
     block = max(1, min(triton.next_power_of_2(divided), elements // whole))
     return {"BLOCK": block, "WHOLE": whole, "num_warps": 4}
