@@ -209,6 +209,8 @@ def _plain_values(source: ModelSource) -> Values:
         part.pop("quantization_config", None)
         part.pop("use_mtp", None)  # `generate` would look for a checkpoint's draft layers
         part["dtype"] = "float32"
+        if kinds := part.get("layers_block_type"):  # Nemotron-H has no field that counts them
+            part.setdefault("num_hidden_layers", len(kinds))
     return values
 
 

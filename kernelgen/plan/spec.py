@@ -71,6 +71,8 @@ class KernelSpec:
     notes: tuple[str, ...] = ()  # printed when the kernel is written
     # Source files generated for this kernel, by their paths inside the package.
     own_files: Mapping[str, str] = field(default_factory=dict)
+    # Another recipe's kernel for the same class. A class has one Layout, so this one's sets it up.
+    hosted: "KernelSpec | None" = None
 
     @property
     def layer(self) -> str:

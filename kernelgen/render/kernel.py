@@ -5,6 +5,7 @@ import builtins
 import functools
 import keyword
 from collections.abc import Iterator
+from itertools import product
 
 import jinja2
 import tomlkit
@@ -47,9 +48,9 @@ def add_kernel(
 
     shipped = bodies(layers, spec.own_files, settings.backend)
     added = {project_path(name, package): text for name, text in shipped.items()}
-    for kind in ("test", "benchmark"):
-        if (RECIPES / spec.recipe.folder / f"{kind}.py.jinja").exists():
-            added[f"{kind}s/{kind}_{module_name(spec.layer)}.py"] = _render(spec, kind, module)
+    for each, kind in product(filter(None, (spec, spec.hosted)), ("test", "benchmark")):
+        if (RECIPES / each.recipe.folder / f"{kind}.py.jinja").exists():
+            added[f"{kind}s/{kind}_{module_name(each.layer)}.py"] = _render(each, kind, module)
     if settings.backend == "triton":
         added |= {f"tests/{name}": text for name, text in kernel_tests(shipped, module).items()}
     build = tomlkit.parse(read("build.toml"))
@@ -82,7 +83,8 @@ def render_layers(spec: KernelSpec, module: str) -> str:
     name = spec.layer
     if not name.isidentifier() or keyword.iskeyword(name) or hasattr(builtins, name):
         raise UsageError(f"A Python class can't be named {name!r}.", "Choose another name.")
-    return _render(spec, "layers", module)
+    own = _render(spec, "layers", module)
+    return merge_layers(_render(spec.hosted, "layers", module), own, module) if spec.hosted else own
 
 
 @functools.cache

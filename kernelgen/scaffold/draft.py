@@ -97,6 +97,7 @@ class Draft:
             log.info("Trying %s on a twin of %s", spec.layer, self.facts.source.name)
             if (fault := find_fault(draft.files, self.facts)) is None:
                 return draft
+            log.debug("%s: %s", spec.layer, fault)
             faults.append(fault)
         beside = ", beside the project's other kernels" if self.uses else ""
         fix = f"See what fits: {self.facts.scan_command}"

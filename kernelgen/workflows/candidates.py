@@ -41,7 +41,8 @@ def candidates(facts: Facts) -> Iterator[Candidate]:
                 yield _chain_candidate(facts, recipe, parent, names)
 
     for_classes = [recipe for recipe in named if recipe.command == "new" and recipe.hint]
-    for_classes.sort(key=lambda recipe: recipe.name == LAYER)  # Gemma 4's layer holds its experts
+    # A layer's kernel takes in that of any experts which the layer holds itself.
+    for_classes.sort(key=lambda recipe: (recipe.folder == "experts", recipe.name == LAYER))
     offered: set[Use] = set()
     for cls, found in facts.paths_by_class.items():
         if not facts.calls_of(cls) or issubclass(cls, PreTrainedModel):

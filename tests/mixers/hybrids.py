@@ -7,6 +7,8 @@ from accuracy import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import kernelgen
+from kernelgen.loading.package import open_package
+from kernelgen.loading.patching import load_with_kernels
 from kernelgen.model.nested import tensors_in
 
 _SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -18,12 +20,16 @@ _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 24}
 _MAMBA |= {"mamba_chunk_size": 16}
 _GAINS = {"ssm_in_multiplier": 1.25, "ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7]}
+_NEMOTRON = {"hybrid_override_pattern": "ME*MEM", "num_hidden_layers": 6, "n_groups": 2}
+_NEMOTRON |= {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 16, "chunk_size": 16}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 32}
 KINDS = {
     "qwen3_5_text": _DELTA,
     "qwen3_next": _DELTA | {"mlp_only_layers": [0, 1], "linear_conv_kernel_dim": 3},
     "olmo_hybrid": _DELTA | {"linear_allow_neg_eigval": True},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "falcon_h1": _MAMBA | _GAINS | {"mamba_d_ssm": 64, "head_dim": 8, "mamba_rms_norm": True},
+    "nemotron_h": _NEMOTRON | {"n_routed_experts": 4, "moe_intermediate_size": 32, "head_dim": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
 }
 TOKENS = torch.randint(3, 64, (2, 23), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -48,7 +54,9 @@ def write(folder, kind):
 
 def load(folder, project):
     stock = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
-    return kernelgen.from_pretrained(folder, project).to(DEVICE), stock.to(DEVICE)
+    kernelgen.build(project)
+    kernel = load_with_kernels(type(stock), folder, open_package(project))
+    return kernel.to(DEVICE), stock.to(DEVICE)
 
 
 def mixer_of(model):

@@ -52,6 +52,11 @@ def test_gradients_of_a_padded_batch(models, kind):
     assert "_ConvolutionBackward" in operations(lambda: gradients(kernel))
 
 
+def test_a_layer_that_holds_its_experts_gets_their_kernels_too(models):
+    kernel, _ = models("nemotron_h")
+    assert {"_MixBackward", "_ConvolutionBackward"} <= operations(lambda: gradients(kernel))
+
+
 @EACH_RECURRENCE
 def test_a_step_leaves_no_gate_count_or_window_to_pytorch(models, kind):
     model, _ = models(kind)

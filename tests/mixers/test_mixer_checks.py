@@ -6,9 +6,13 @@ from hybrids import config_file
 from mutants import kernels_of, mutant
 
 import kernelgen
+from kernelgen.scaffold.destination import ProjectOptions, find_destination
+from kernelgen.scaffold.draft import start_draft
+from kernelgen.workflows.optimize import choose_kernels
 
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("mixers")]
 
+WIDE_HEADS = {"hidden_size": 512, "head_dim": 256, "linear_key_head_dim": 128}
 STORE = "tl.store(state_ptr, state, mask=mask)"
 
 
@@ -17,7 +21,7 @@ STORE = "tl.store(state_ptr, state, mask=mask)"
     [
         (
             "qwen3_5_text",
-            {"hidden_size": 512, "linear_key_head_dim": 128},
+            WIDE_HEADS,
             "delta_kernel.py",
             "(i[:, None] < 64)",
         ),
@@ -58,6 +62,15 @@ def test_no_mutant_of_a_mixers_kernel_survives(hybrid, kind, tmp_path):
             mutant(project, kernel, tmp_path / kernel.name), only=["coverage"]
         ).checks
         assert result.status == "failed" and "CompilationError" not in result.detail, kernel
+
+
+def test_optimize_gives_nemotron_one_layer_and_a_shallow_twin(tmp_path):
+    options = ProjectOptions(config_file(tmp_path, "nemotron_h"))
+    empty = start_draft(find_destination(tmp_path / "project", "nemotron", options))
+    layer, *others = choose_kernels(empty, train=False, timed=False)[0].kernels
+    assert (layer.recipe.name, layer.hosted.recipe.name) == ("decoder-layer", "moe-experts")
+    assert not any("Gated" in other.use.key for other in others)
+    assert len(empty.facts.twin.model.model.layers) == 3
 
 
 def test_scan_says_which_mixer_is_called_as_it_is():

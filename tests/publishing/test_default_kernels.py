@@ -136,6 +136,11 @@ def test_the_defaults_run_beside_the_package(hub, said, project, checkpoint, tmp
         assert type(model.model.norm).__qualname__ == "CustomRMSNormLayout"
         torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=0)
 
+    loaded = AutoModelForCausalLM.from_pretrained(checkpoint, use_kernels=True, **load)
+    scan = loaded.model.layers[0].linear_attn._kernel_funcs["chunk_gated_delta_rule"]
+    kernelgen.kernelize(loaded, kernel=project.root)
+    assert scan(1, 2, 3, None, None) == (5, None)
+
     turned_off = run_snippet(snippet.replace("mapping=True", "mapping=False"), checkpoint)
     torch.testing.assert_close(logits(turned_off), plain, atol=1e-4, rtol=0)
 

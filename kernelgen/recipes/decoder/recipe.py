@@ -16,6 +16,8 @@ from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
 from ...plan.stock_code import names_read
+from .. import catalog
+from ..experts import recipe as experts
 from .attention import launches_saved as saved_in_attention
 from .match import Layer, Part, match_layer
 from .mixer import launches_saved as saved_in_mixers
@@ -35,10 +37,36 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     cls, layer = choose_class(
         facts, request.replaces, lambda cls: match_layer(facts, cls), "layer", recipe.hint
     )
-    yield _spec(recipe, facts, request, cls, layer)
+    layers = _with_fewer_parts(facts, cls, layer)
+    for spec in (_spec(recipe, facts, request, cls, found) for found in layers):
+        yield from _with_its_experts(facts, spec)
+        yield spec
+
+
+def _with_fewer_parts(facts: Facts, cls: type, layer: Layer) -> Iterator[Layer]:
+    yield layer
     if any(part.kind == "attention" for part in layer.parts):
         with suppress(NoMatch):  # its attention may be all that a kernel computes
-            yield _spec(recipe, facts, request, cls, match_layer(facts, cls, attention=False))
+            yield match_layer(facts, cls, attention=False)
+
+
+def _with_its_experts(facts: Facts, spec: KernelSpec) -> Iterator[KernelSpec]:
+    """If their kernel would replace the layer's class too, as in Nemotron-H and Gemma 4."""
+    recipe = next(recipe for recipe in catalog.recipes() if recipe.folder == "experts")
+    try:
+        own = next(experts.plan(recipe, facts, Request(replaces=spec.context["stock"])))
+    except UsageError:
+        return
+    if own.use.key == spec.use.key:
+        yield replace(
+            spec,
+            summary=f"{spec.summary} It {own.summary}",
+            context={**spec.context, "has_experts": True},
+            limits=own.limits,
+            notes=own.notes,
+            own_files=own.own_files,
+            hosted=replace(own, context={**own.context, "is_hosted": True}),
+        )
 
 
 def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer) -> KernelSpec:
@@ -61,6 +89,7 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
             "cls": cls,
             "found": layer,
             "methods": methods,
+            "has_experts": False,
             "norm_class": next((p.how.split("(")[0] for p in layer.parts if p.kind == "norm"), ""),
             "compiles": compile_flag([] if _is_usual(facts, cls, layer) else facts.calls_of(cls)),
             "generates": generates(facts.twin),
@@ -104,11 +133,12 @@ def covers(facts: Facts, spec: KernelSpec) -> list[str]:
         for path in _paths(facts, spec, part):
             found += [path, *(f"{path}.{name}" for name in part.skips)]
         found += ["causal_conv1d_fn"] * (part.kind in ("mixer", "convolution"))
-    return found
+    return found + (experts.covers(facts, spec.hosted) if spec.hosted else [])
 
 
 def launches_saved(facts: Facts, spec: KernelSpec, paths: list[str]) -> int:
     saved = len(paths) * spec.context["found"].joins
+    saved += experts.launches_saved(facts, spec.hosted, paths) if spec.hosted else 0
     for part in spec.context["found"].parts:
         found = _paths(facts, spec, part)
         if part.kind == "attention":

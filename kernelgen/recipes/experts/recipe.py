@@ -51,6 +51,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         "init": signature_of(host.__init__),
         "call": signature_of(host.forward),
         "prefix": prefix,
+        "is_hosted": False,
         "experts": experts,
         "inputs": _parameters(experts.cls),
         "transposed": getattr(stock, experts.name).is_transposed,

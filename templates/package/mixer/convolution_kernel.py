@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv
+from .._support.launch import Launch, cdiv, take_turn
 from .._support.partial_sums import new_parts, totals
 from ..mlp.activation_kernel import value_and_slope
 from . import tuning
@@ -103,7 +103,9 @@ def convolve_forward(
     TURNS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     _, batch, first, c = locate_lanes(tokens, SPAN, LANES, TURNS, BLOCK_COLS)
     x_ptr += batch * tokens * SPAN.stride
     if sequences_ptr is not None:
