@@ -31,7 +31,11 @@ def test_parts_in_turns_are_what_a_view_and_a_split_give(runs, turns, start):
 
 
 @settings(max_examples=8)
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 5), runs)
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    st.integers(1, 5),
+    runs.map(lambda r: r[:3]),
+)
 def test_each_packed_sequence_is_convolved_as_pytorch_does_it_alone(lengths, taps, widths):
     channels, tokens = sum(widths), sum(lengths)
     parts = Parts(in_turns(widths, channels), (), "silu")

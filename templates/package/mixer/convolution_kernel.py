@@ -1,9 +1,10 @@
-"""A causal convolution along the tokens of a projection, forward and backward, one part a launch.
+"""A causal convolution along the tokens of a projection, forward and backward.
 
 Each row of a tile walks along its own stretch of tokens, and holds the last `TAPS` inputs in
 registers, so an input is read once. Triton pipelines such a loop only if it is unrolled.
 
-See `reference.convolve` for the shapes.
+Each of up to three parts has a contiguous result of its own, as the scans want them. See
+`reference.convolve` for the shapes.
 """
 
 # mypy: disable-error-code=assignment
@@ -18,24 +19,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, take_turn
+from .._support.launch import Launch, cdiv
 from .._support.partial_sums import new_parts, totals
 from ..mlp.activation_kernel import value_and_slope
 from . import tuning
-from .span import Parts, Span
-from .window_kernel import column, read
+from .span import Parts
+from .window_kernel import column
 
 
 @triton.jit
 def locate_lanes(
     tokens: int,
-    SPAN: tl.constexpr,
+    CHANNELS: tl.constexpr,
     LANES: tl.constexpr,
     TURNS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The tile's number among those of its channels, its sequence, first tokens and channels."""
-    across: tl.constexpr = (SPAN.width + BLOCK_COLS - 1) // BLOCK_COLS
+    across: tl.constexpr = (CHANNELS + BLOCK_COLS - 1) // BLOCK_COLS
     tile, down = (tl.program_id(0) // across).to(tl.int64), tl.cdiv(tokens, LANES * TURNS)
     first = ((tile % down).to(tl.int32) * LANES + tl.arange(0, LANES)[:, None]) * TURNS
     c = tl.program_id(0) % across * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
@@ -43,26 +44,47 @@ def locate_lanes(
 
 
 @triton.jit
+def locate_parts(
+    c: tl.tensor, pointers: tl.tuple, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each channel's column in the projection, its place in its part's tensor, and that width."""
+    place = column(c, FIRST), pointers[0] + c, tl.full(c.shape, FIRST.width, tl.int32)
+    return in_part(c, pointers[2], in_part(c, pointers[1], place, SECOND), THIRD)
+
+
+@triton.jit
+def in_part(c: tl.tensor, part_ptr: tl.tensor, place: tl.tuple, SPAN: tl.constexpr) -> tl.tuple:
+    """`place`, with this part's values from its first channel on."""
+    if SPAN is not None:
+        is_in, own = c >= SPAN.channel, c - SPAN.channel
+        place = (
+            tl.where(is_in, column(own, SPAN), place[0]),
+            tl.where(is_in, part_ptr + own, place[1]),
+            tl.where(is_in, SPAN.width, place[2]),
+        )
+    return place
+
+
+@triton.jit
 def load_weights(
-    weight_ptr: tl.tensor, bias_ptr: tl.tensor, c: tl.tensor, SPAN: tl.constexpr, TAPS: tl.constexpr
+    weight_ptr: tl.tensor, bias_ptr: tl.tensor, c: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
-    """Like every tuple here, the weights begin with the newest token's."""
-    channel, mask, weights = SPAN.channel + c, c < SPAN.width, ()
+    """Like every tuple of taps here, the weights begin with the newest token's."""
+    weights, bias = (), tl.zeros(c.shape, tl.float32)
     for back in tl.static_range(TAPS):
-        weight = tl.load(weight_ptr + channel * TAPS + (TAPS - 1 - back), mask=mask, other=0.0)
+        weight = tl.load(weight_ptr + c * TAPS + (TAPS - 1 - back), mask=mask, other=0.0)
         weights += (weight.to(tl.float32)[None, :],)
-    bias = tl.zeros(c.shape, tl.float32)
     if bias_ptr is not None:
-        bias = tl.load(bias_ptr + channel, mask=mask, other=0.0).to(tl.float32)
+        bias = tl.load(bias_ptr + c, mask=mask, other=0.0).to(tl.float32)
     return weights, bias[None, :]
 
 
 @triton.jit
 def input_at(
-    x_ptr: tl.tensor, t: tl.tensor, c: tl.tensor, tokens: int, SPAN: tl.constexpr
+    xs: tl.tensor, t: tl.tensor, mask: tl.tensor, tokens: int, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    mask = (t >= 0) & (t < tokens) & (c < SPAN.width)
-    return read(x_ptr + t.to(tl.int64) * SPAN.stride, c, mask, SPAN)
+    mask &= (t >= 0) & (t < tokens)
+    return tl.load(xs + t.to(tl.int64) * STRIDE, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -94,8 +116,12 @@ def convolve_forward(
     sequences_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     y_ptr: tl.tensor,
+    y2_ptr: tl.tensor,
+    y3_ptr: tl.tensor,
     tokens: int,
-    SPAN: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -103,25 +129,24 @@ def convolve_forward(
     TURNS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
-    _, batch, first, c = locate_lanes(tokens, SPAN, LANES, TURNS, BLOCK_COLS)
-    x_ptr += batch * tokens * SPAN.stride
+    _, batch, first, c = locate_lanes(tokens, CHANNELS, LANES, TURNS, BLOCK_COLS)
+    weights, bias = load_weights(weight_ptr, bias_ptr, c, c < CHANNELS, TAPS)
+    c = c[None, :]
+    columns, ys, width = locate_parts(c, (y_ptr, y2_ptr, y3_ptr), FIRST, SECOND, THIRD)
+    xs, is_channel = x_ptr + batch * tokens * FIRST.stride + columns, c < CHANNELS
     if sequences_ptr is not None:
         sequences_ptr += batch * tokens
-    weights, bias = load_weights(weight_ptr, bias_ptr, c, SPAN, TAPS)
-    c = c[None, :]
     inputs = ()
     for back in tl.static_range(1, TAPS + 1):
-        x = input_at(x_ptr, first - back, c, tokens, SPAN)
+        x = input_at(xs, first - back, is_channel, tokens, FIRST.stride)
         if window_ptr is not None:
-            cached = window_ptr + (batch * CHANNELS + SPAN.channel + c + 1) * TAPS + first - back
-            x += tl.load(cached, mask=(first < back) & (c < SPAN.width), other=0.0).to(tl.float32)
+            cached = window_ptr + (batch * CHANNELS + c + 1) * TAPS + first - back
+            x += tl.load(cached, mask=(first < back) & is_channel, other=0.0).to(tl.float32)
         inputs += (x,)
     for turn in tl.range(TURNS, num_stages=STAGES, loop_unroll_factor=TAPS):
         t = first + turn
-        inputs = pushed(input_at(x_ptr, t, c, tokens, SPAN), inputs, TAPS)
+        inputs = pushed(input_at(xs, t, is_channel, tokens, FIRST.stride), inputs, TAPS)
         y = bias
         for back in tl.static_range(TAPS):
             y += weights[back] * if_same_sequence(inputs[back], sequences_ptr, t, back, tokens)
@@ -130,12 +155,14 @@ def convolve_forward(
         row = batch * tokens + t
         if mask_ptr is not None:
             y *= tl.load(mask_ptr + row, mask=t < tokens, other=0).to(tl.float32)
-        tl.store(y_ptr + row * SPAN.width + c, y, mask=(t < tokens) & (c < SPAN.width))
+        tl.store(ys + row * width, y, mask=(t < tokens) & is_channel)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def convolve_backward(
     dy_ptr: tl.tensor,
+    dy2_ptr: tl.tensor,
+    dy3_ptr: tl.tensor,
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -145,7 +172,9 @@ def convolve_backward(
     weight_parts_ptr: tl.tensor,
     bias_parts_ptr: tl.tensor,
     tokens: int,
-    SPAN: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -155,22 +184,23 @@ def convolve_backward(
     STAGES: tl.constexpr,
 ) -> None:
     """An input's gradient is whole `TAPS - 1` tokens later, so a lane walks on past its end."""
-    tile, batch, first, c = locate_lanes(tokens, SPAN, LANES, TURNS, BLOCK_COLS)
-    x_ptr += batch * tokens * SPAN.stride
+    tile, batch, first, c = locate_lanes(tokens, CHANNELS, LANES, TURNS, BLOCK_COLS)
+    weights, bias = load_weights(weight_ptr, bias_ptr, c, c < CHANNELS, TAPS)
+    c = c[None, :]
+    columns, dys, width = locate_parts(c, (dy_ptr, dy2_ptr, dy3_ptr), FIRST, SECOND, THIRD)
+    xs, is_channel = x_ptr + batch * tokens * FIRST.stride + columns, c < CHANNELS
     if sequences_ptr is not None:
         sequences_ptr += batch * tokens
-    weights, bias = load_weights(weight_ptr, bias_ptr, c, SPAN, TAPS)
-    c = c[None, :]
     zeros = tl.zeros((LANES, BLOCK_COLS), tl.float32)
     inputs, dinputs, dweights, dbias = (), (), (), zeros
     for back in tl.static_range(1, TAPS + 1):
-        inputs += (input_at(x_ptr, first - back, c, tokens, SPAN),)
+        inputs += (input_at(xs, first - back, is_channel, tokens, FIRST.stride),)
         dinputs, dweights = dinputs + (zeros,), dweights + (zeros,)  # noqa: RUF005
     for turn in tl.range(TURNS + TAPS, num_stages=STAGES, loop_unroll_factor=TAPS):
         t = first + turn
-        row, is_real = batch * tokens + t, (t < tokens) & (c < SPAN.width)
-        inputs = pushed(input_at(x_ptr, t, c, tokens, SPAN), inputs, TAPS)
-        dy = tl.load(dy_ptr + row * SPAN.width + c, mask=is_real, other=0.0).to(tl.float32)
+        row, is_real = batch * tokens + t, (t < tokens) & is_channel
+        inputs = pushed(input_at(xs, t, is_channel, tokens, FIRST.stride), inputs, TAPS)
+        dy = tl.load(dys + row * width, mask=is_real, other=0.0).to(tl.float32)
         if mask_ptr is not None:
             dy *= tl.load(mask_ptr + row, mask=t < tokens, other=0).to(tl.float32)
         y, seen = bias, ()
@@ -188,27 +218,25 @@ def convolve_backward(
             dweights_now += (dweights[back] + own * seen[back],)
         dinputs, dweights, dbias = dinputs_now, dweights_now, dbias + own
         is_own = (turn >= TAPS - 1) & (turn < TURNS + TAPS - 1)
-        is_whole = is_own & (t - (TAPS - 1) < tokens) & (c < SPAN.width)
-        oldest = (row - (TAPS - 1)) * SPAN.stride + column(c, SPAN)
+        is_whole = is_own & (t - (TAPS - 1) < tokens) & is_channel
+        oldest = (row - (TAPS - 1)) * FIRST.stride + columns
         tl.store(dx_ptr + oldest, dinputs[TAPS - 1], mask=is_whole)
 
-    channel = tile * CHANNELS + SPAN.channel + c
+    channel = tile * CHANNELS + c
     if weight_parts_ptr is not None:
         for back in tl.static_range(TAPS):
             total = tl.sum(dweights[back], 0, keep_dims=True)
-            tl.store(weight_parts_ptr + channel * TAPS + (TAPS - 1 - back), total, c < SPAN.width)
+            tl.store(weight_parts_ptr + channel * TAPS + (TAPS - 1 - back), total, is_channel)
     if bias_parts_ptr is not None:
-        tl.store(bias_parts_ptr + channel, tl.sum(dbias, 0, keep_dims=True), c < SPAN.width)
+        tl.store(bias_parts_ptr + channel, tl.sum(dbias, 0, keep_dims=True), is_channel)
 
 
 def forward(x: Tensor, weight: Tensor, *others: Optional[Tensor], parts: Parts) -> list[Tensor]:
     """The convolved parts. `others` are the bias, the window, the sequences and the mask."""
     batch, tokens, _ = x.shape
-    results = []
-    for span in parts.convolved:
-        launch = _launch(convolve_forward, span, weight.shape, parts.activation, x.get_device())
-        results.append(x.new_empty(batch, tokens, span.width))
-        launch(_programs(launch, batch, tokens), (x, weight, *others, results[-1]), tokens)
+    results = [x.new_empty(batch, tokens, span.width) for span in parts.convolved]
+    launch, across, length = _plan(convolve_forward, parts, weight.shape, x.get_device())
+    launch(batch * cdiv(tokens, length) * across, (x, weight, *others, *_three(results)), tokens)
     return results
 
 
@@ -220,34 +248,31 @@ def backward(
     `tensors` are the projection, the weight, the bias, the sequences and the mask.
     """
     x, weight, bias, *_ = tensors
-    batch, tokens, _ = x.shape
-    variant = weight.shape, parts.activation, x.get_device()
-    launches = [_launch(convolve_backward, span, *variant) for span in parts.convolved]
+    (batch, tokens, _), count = x.shape, len(parts.convolved)
+    launch, across, length = _plan(convolve_backward, parts, weight.shape, x.get_device())
+    tiles, dx = batch * cdiv(tokens, length), torch.empty_like(x)
     learnt = tuple(p if is_needed else None for p, is_needed in zip((weight, bias), needs))
-    shares = [new_parts(_tiles_down(launches[0], batch, tokens), p) for p in learnt]
-    dx = torch.empty_like(x)
-    for launch, dy in zip(launches, grads):
-        launch(_programs(launch, batch, tokens), (dy.contiguous(), *tensors, dx, *shares), tokens)
-    for span, grad in zip(parts.others, grads[len(launches) :]):
+    shares = [new_parts(tiles, parameter) for parameter in learnt]
+    dys = _three([grad.contiguous() for grad in grads[:count]])
+    launch(tiles * across, (*dys, *tensors, dx, *shares), tokens)
+    for span, grad in zip(parts.others, grads[count:]):
         span.of(dx).copy_(grad)
     found = iter(totals(shares, learnt))
     dweight, dbias = (None if parameter is None else next(found) for parameter in learnt)
     return dx, dweight, dbias
 
 
-def _tiles_down(launch: Launch, batch: int, tokens: int) -> int:
-    return batch * cdiv(tokens, launch.settings["LANES"] * launch.settings["TURNS"])
-
-
-def _programs(launch: Launch, batch: int, tokens: int) -> int:
-    across = cdiv(launch.settings["SPAN"].width, launch.settings["BLOCK_COLS"])
-    return across * _tiles_down(launch, batch, tokens)
+def _three(parts: Sequence[Any]) -> list[Any]:
+    return [*parts, None, None][:3]
 
 
 @functools.cache
-def _launch(
-    kernel: Any, span: Span, shape: torch.Size, activation: Optional[str], device: int
-) -> Launch:
-    tile = tuning.convolution_settings(span.width, kernel is convolve_backward, device)
-    variant = {"SPAN": span, "CHANNELS": shape[0], "TAPS": shape[2], "ACTIVATION": activation}
-    return Launch(kernel, **variant, **tile)
+def _plan(kernel: Any, parts: Parts, shape: torch.Size, device: int) -> tuple[Launch, int, int]:
+    """The launch, its tiles across the channels, and a tile's tokens."""
+    channels, _, taps = shape
+    tile = tuning.convolution_settings(channels, kernel is convolve_backward, device)
+    spans = dict(zip(("FIRST", "SECOND", "THIRD"), _three(parts.convolved)))
+    launch = Launch(
+        kernel, **spans, CHANNELS=channels, TAPS=taps, ACTIVATION=parts.activation, **tile
+    )
+    return launch, cdiv(channels, tile["BLOCK_COLS"]), tile["LANES"] * tile["TURNS"]

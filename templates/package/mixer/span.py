@@ -28,7 +28,7 @@ class Span:
 
 
 class Parts(NamedTuple):
-    convolved: tuple[Span, ...]
+    convolved: tuple[Span, ...]  # up to three
     others: tuple[Span, ...] = ()
     activation: Optional[str] = None  # after the convolution
 
