@@ -69,17 +69,17 @@ def mixer_of(model):
 
 
 @torch.no_grad()
-def in_pieces(model, sizes=(2, 9, 1, 1, 3, 1), cache=None):
+def in_pieces(model, sizes=(2, 9, 1, 1, 3, 1), cache=None, tokens=TOKENS):
     """Each piece's logits, and all that the cache then holds."""
     cache = DynamicCache(config=model.config) if cache is None else cache
-    pieces = TOKENS[:, : sum(sizes)].split(list(sizes), 1)
+    pieces = tokens[:, : sum(sizes)].split(list(sizes), 1)
     logits = [model(ids, cache=cache, use_cache=True).logits for ids in pieces]
     return logits, tensors_in([vars(layer) for layer in cache.layers])
 
 
-def gradients(model, **inputs):
+def gradients(model, tokens=TOKENS, **inputs):
     model.train().zero_grad()
-    loss = model(TOKENS, labels=TOKENS, use_cache=False, **inputs).loss
+    loss = model(tokens, labels=tokens, use_cache=False, **inputs).loss
     loss.backward()
     return {n: p.grad for n, p in model.named_parameters() if p.grad is not None} | {"loss": loss}
 

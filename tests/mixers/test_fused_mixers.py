@@ -1,5 +1,6 @@
 """A hybrid with the decoder layer's kernel gives the stock model's results, by every route."""
 
+import statistics
 import types
 from itertools import accumulate, pairwise
 
@@ -154,14 +155,20 @@ def test_checkpointing_and_a_second_derivative(models, kind):
 
 @EACH_MIXER
 def test_under_autocast_it_is_as_near_to_float32_as_stock(models, kind):
-    def results(model):
-        return torch.cat([*map(torch.flatten, [*in_pieces(model)[0], *gradients(model).values()])])
-
+    """By the median of some batches. One head near zero under its norm can decide a lone one."""
     kernel, stock = models(kind)
-    exact = results(stock)
-    with torch.autocast(DEVICE, HALF):
-        ours, theirs = ((results(model.eval()) - exact).norm() for model in (kernel, stock))
-    assert ours <= 2 * theirs
+
+    def results(model, tokens):
+        found = [*in_pieces(model.eval(), tokens=tokens)[0], *gradients(model, tokens).values()]
+        return torch.cat([*map(torch.flatten, found)])
+
+    def error_over_stocks(tokens):
+        exact = results(stock, tokens)
+        with torch.autocast(DEVICE, HALF):
+            ours, theirs = ((results(m, tokens) - exact).norm().item() for m in (kernel, stock))
+        return ours / theirs
+
+    assert statistics.median(error_over_stocks(TOKENS.roll(shift, 1)) for shift in range(5)) <= 2
 
 
 def _scan_in_pytorch(q, k, v, *, g, beta, cu_seqlens=None, **kwargs):

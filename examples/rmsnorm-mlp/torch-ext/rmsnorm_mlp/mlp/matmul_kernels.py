@@ -1,13 +1,15 @@
 """The Triton code behind `projection_kernel.py`: a matmul for one row, a few, or many.
 
-The kernels read up to three layers in place: a gate and an up projection, or q, k and v, whose
-outputs then lie side by side. A lone gated layer holds the gate's rows and then the up rows.
+The kernels read up to four layers in place: a gate and an up projection, or such as q, k and v,
+whose outputs then lie side by side. A lone gated layer holds the gate's rows and then the up rows.
 
-`x` is (rows, K), and the layers' weights are (N, K), (N2, K) and (N3, K). `y` and the residual are
-(rows, N + N2 + N3). If `GATED`, they are (rows, N), and N2 is 0.
+`x` is (rows, K), and each layer's weight is (its size, K). `y` and the residual are (rows, N).
+If `GATED`, gate and up have N outputs each, and count as one layer in `LAYERS`.
 
 The layers that have a LoRA each have a `b_ptr`, and a place in `PANELS`: see `low_rank.py`.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -15,6 +17,16 @@ import triton.language as tl
 from .._support.launch import take_turn
 from .activation_kernel import value_and_slope
 from .low_rank import add_low_rank, load_for_row
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Where each layer lies, in y and among the tiles. Kernels take this as one constant."""
+
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...]
+    first_tiles: tuple[int, ...]
+    tiles: int
 
 
 @triton.jit
@@ -57,39 +69,25 @@ def finish(
 
 
 @triton.jit
-def choose(
-    tile: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    third: tl.tensor,
-    N: tl.constexpr,
-    N2: tl.constexpr,
-    N3: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tl.tensor:
-    """Of three values, one for each layer, the one for the layer that `tile` is in."""
-    if N2 > 0:  # noqa: SIM102  (this test is made at compile time)
-        if tile >= tl.cdiv(N, BLOCK_N):
-            first = second
-    if N3 > 0:  # noqa: SIM102
-        if tile >= tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N):
-            first = third
-    return first
+def choose(tile: tl.tensor, pointers: tl.tuple, LAYERS: tl.constexpr) -> tl.tensor:
+    """Of one pointer for each layer, the one for the layer that `tile` is in."""
+    chosen = pointers[0]
+    for i in tl.static_range(1, len(LAYERS.sizes)):
+        if tile >= LAYERS.first_tiles[i]:
+            chosen = pointers[i]
+    return chosen
 
 
 @triton.jit
 def locate_outputs(
-    tile: tl.tensor, N: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, BLOCK_N: tl.constexpr
+    tile: tl.tensor, LAYERS: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This tile's first output of its layer, how many that layer has, and their start in y."""
-    outputs, start = N, 0
-    if N2 > 0:  # noqa: SIM102  (this test is made at compile time)
-        if tile >= (N + BLOCK_N - 1) // BLOCK_N:
-            tile, outputs, start = tile - (N + BLOCK_N - 1) // BLOCK_N, N2, N
-            if N3 > 0:  # noqa: SIM102
-                if tile >= (N2 + BLOCK_N - 1) // BLOCK_N:
-                    tile, outputs, start = tile - (N2 + BLOCK_N - 1) // BLOCK_N, N3, N + N2
-    return tile * BLOCK_N, outputs, start
+    first_tile, outputs, start = 0, LAYERS.sizes[0], 0
+    for i in tl.static_range(1, len(LAYERS.sizes)):
+        if tile >= LAYERS.first_tiles[i]:
+            first_tile, outputs, start = LAYERS.first_tiles[i], LAYERS.sizes[i], LAYERS.starts[i]
+    return (tile - first_tile) * BLOCK_N, outputs, start
 
 
 @triton.jit
@@ -104,14 +102,15 @@ def project_row(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    weight4_ptr: tl.tensor,
+    bias4_ptr: tl.tensor,
     low_ptr: tl.tensor,
     b_ptr: tl.tensor,
     b2_ptr: tl.tensor,
     b3_ptr: tl.tensor,
     eps: float,
     N: tl.constexpr,
-    N2: tl.constexpr,
-    N3: tl.constexpr,
+    LAYERS: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -123,11 +122,12 @@ def project_row(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One row. With `scale_ptr`, this includes RMSNorm of `x`: it rescales the finished sums."""
-    corner, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    tile = tl.program_id(0)
+    corner, outputs, start = locate_outputs(tile, LAYERS, BLOCK_N)
     n = corner + tl.arange(0, BLOCK_N)
-    weight_ptr = choose(tl.program_id(0), weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
+    weight_ptr = choose(tile, (weight_ptr, weight2_ptr, weight3_ptr, weight4_ptr), LAYERS)
     if bias_ptr is not None:
-        bias_ptr = choose(tl.program_id(0), bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
+        bias_ptr = choose(tile, (bias_ptr, bias2_ptr, bias3_ptr, bias4_ptr), LAYERS)
     if GATED:
         up_ptr = weight_ptr + N * K if weight2_ptr is None else weight2_ptr
     take_turn(OVERLAP)
@@ -182,14 +182,15 @@ def project_few(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    weight4_ptr: tl.tensor,
+    bias4_ptr: tl.tensor,
     low_ptr: tl.tensor,
     b_ptr: tl.tensor,
     b2_ptr: tl.tensor,
     b3_ptr: tl.tensor,
     rows: int,
     N: tl.constexpr,
-    N2: tl.constexpr,
-    N3: tl.constexpr,
+    LAYERS: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -202,11 +203,12 @@ def project_few(
 ) -> None:
     """Up to 16 rows. With too few outputs to fill the SMs, K is split over `SPLIT` warps."""
     take_turn(OVERLAP)
-    corner, outputs, start = locate_outputs(tl.program_id(0), N, N2, N3, BLOCK_N)
+    tile = tl.program_id(0)
+    corner, outputs, start = locate_outputs(tile, LAYERS, BLOCK_N)
     n = corner + tl.arange(0, BLOCK_N)
-    weight_ptr = choose(tl.program_id(0), weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
+    weight_ptr = choose(tile, (weight_ptr, weight2_ptr, weight3_ptr, weight4_ptr), LAYERS)
     if bias_ptr is not None:
-        bias_ptr = choose(tl.program_id(0), bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
+        bias_ptr = choose(tile, (bias_ptr, bias2_ptr, bias3_ptr, bias4_ptr), LAYERS)
     if GATED:
         up_ptr = weight_ptr + N * K if weight2_ptr is None else weight2_ptr
     m, n = tl.arange(0, 16)[:, None], n[None, :]
@@ -233,7 +235,7 @@ def project_few(
         if GATED:
             up = add_low_rank(up, low_ptr, factors, m, N + n, rows, x_ptr.dtype.element_ty, PANELS)
     y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
-    target, stored = m * (N + N2 + N3) + start + n, (m < rows) & (n < outputs)
+    target, stored = m * N + start + n, (m < rows) & (n < outputs)
     if residual_ptr is not None:
         y = y * GAIN + tl.load(residual_ptr + target, mask=stored, other=0.0).to(tl.float32)
     tl.store(y_ptr + target, y, mask=stored)
@@ -251,14 +253,15 @@ def project_tiles(
     bias2_ptr: tl.tensor,
     weight3_ptr: tl.tensor,
     bias3_ptr: tl.tensor,
+    weight4_ptr: tl.tensor,
+    bias4_ptr: tl.tensor,
     low_ptr: tl.tensor,
     b_ptr: tl.tensor,
     b2_ptr: tl.tensor,
     b3_ptr: tl.tensor,
     rows: int,
     N: tl.constexpr,
-    N2: tl.constexpr,
-    N3: tl.constexpr,
+    LAYERS: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -275,13 +278,12 @@ def project_tiles(
     gate and up have to be aligned to 16 bytes.
     """
     take_turn(OVERLAP)
-    across = tl.cdiv(N, BLOCK_N) + tl.cdiv(N2, BLOCK_N) + tl.cdiv(N3, BLOCK_N)
-    tile = tl.program_id(0) % across
-    m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    corner, outputs, start = locate_outputs(tile, N, N2, N3, BLOCK_N)
-    weight_ptr = choose(tile, weight_ptr, weight2_ptr, weight3_ptr, N, N2, N3, BLOCK_N)
+    tile = tl.program_id(0) % LAYERS.tiles
+    m = tl.program_id(0) // LAYERS.tiles * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    corner, outputs, start = locate_outputs(tile, LAYERS, BLOCK_N)
+    weight_ptr = choose(tile, (weight_ptr, weight2_ptr, weight3_ptr, weight4_ptr), LAYERS)
     if bias_ptr is not None:
-        bias_ptr = choose(tile, bias_ptr, bias2_ptr, bias3_ptr, N, N2, N3, BLOCK_N)
+        bias_ptr = choose(tile, (bias_ptr, bias2_ptr, bias3_ptr, bias4_ptr), LAYERS)
     n = corner + tl.arange(0, BLOCK_N)[None, :]
     if GATED:  # gate and up take turns by column, so that one thread holds both
         column = tl.arange(0, 2 * BLOCK_N)[None, :]
@@ -316,7 +318,7 @@ def project_tiles(
         if GATED:
             tl.store(wide_ptr + N, up, mask=stored)
     y = finish(y.to(tl.float32), up.to(tl.float32), None, None, n, outputs, ACTIVATION, GATED)
-    target = m * (N + N2 + N3) + start + n
+    target = m * N + start + n
     if residual_ptr is not None:
         y = y * GAIN + tl.load(residual_ptr + target, mask=stored, other=0.0).to(tl.float32)
     tl.store(y_ptr + target, y, mask=stored)

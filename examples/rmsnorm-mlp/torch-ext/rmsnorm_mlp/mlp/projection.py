@@ -18,7 +18,7 @@ if backend.AVAILABLE:
 def fused_projection(x: Tensor, layers: Sequence[Projection], steps: Steps) -> Tensor:
     """From a contiguous (..., inputs) to (..., outputs), with the layers' outputs side by side.
 
-    There are up to three layers. All have a bias, or none has.
+    There are up to `MOST_LAYERS` layers. All have a bias, or none has.
     """
     if torch.compiler.is_compiling():
         return _projection(x, flatten(layers), *steps)

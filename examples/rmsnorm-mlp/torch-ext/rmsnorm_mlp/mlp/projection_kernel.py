@@ -6,6 +6,7 @@ cores, with the activation applied before the store, or go to cuBLAS: `tuning.py
 
 import functools
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -16,9 +17,9 @@ from .._support.launch import Launch, are_aligned, cdiv, processor_count
 from .._support.projection import ABSENT, Projection, flatten
 from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
-from .low_rank import factors_of, panels_of, ranks_of, three
-from .matmul_kernels import project_few, project_many, project_row, project_tiles
-from .reference import Steps
+from .low_rank import factors_of, panels_of, ranks_of
+from .matmul_kernels import SideBySide, project_few, project_many, project_row, project_tiles
+from .reference import MOST_LAYERS, Steps
 
 Layers = Sequence[Projection]
 
@@ -87,7 +88,7 @@ def in_one_launch(
 
     y = x.new_empty(*leading, outputs) if residual is None else torch.empty_like(residual)
     wide = x.new_empty(*leading, sum(sizes)) if keeps_wide else None
-    weights = *flatten(three(layers, ABSENT)), low, *factors_of(layers)
+    weights = *flatten([*layers, *[ABSENT] * (MOST_LAYERS - len(layers))]), low, *factors_of(layers)
     if rows == 1:
         launch(programs, (x, scale, residual, y, *weights), eps)
     else:
@@ -182,9 +183,11 @@ def _plan(
     kernel: Any, sizes: tuple[int, ...], ranks: tuple[int, ...], gated: bool, **settings: Any
 ) -> Plan:
     settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
-    n, n2, n3 = (sum(sizes) // 2, 0, 0) if gated else three(sizes, 0)
-    programs = sum(cdiv(size, settings["BLOCK_N"]) for size in (n, n2, n3))
-    return Plan(_launch(kernel, N=n, N2=n2, N3=n3, GATED=gated, **settings), programs, n + n2 + n3)
+    sizes = (sum(sizes) // 2,) if gated else sizes
+    *starts, n = accumulate(sizes, initial=0)
+    *first_tiles, tiles = accumulate((cdiv(size, settings["BLOCK_N"]) for size in sizes), initial=0)
+    layers = SideBySide(sizes, tuple(starts), tuple(first_tiles), tiles)
+    return Plan(_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), tiles, n)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+MOST_LAYERS, MOST_LORAS = 4, 3  # that one launch reads
 ACTIVATIONS = {  # each looks its function up when it is called, as the stock modules do
     "silu": lambda x: F.silu(x),
     "gelu": lambda x: F.gelu(x),

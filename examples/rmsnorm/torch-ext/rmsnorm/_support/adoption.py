@@ -20,6 +20,7 @@ from .switch import Switch, add_switch, everywhere, layer_names
 
 # All that a Layout's `__init__` may name, if a module is to do without it.
 _BUILDING = {"super", "__init__", "prepare", "require_values", "locals"}
+_MIXER = "causal_conv1d_forward"  # the layer name of a step that each one has
 _USE_THE_SNIPPET = "Load the model with the KernelConfig on the package's card."
 
 
@@ -121,8 +122,9 @@ def _convert(model: Any, layouts: dict[Any, tuple], named: dict[str, type]) -> N
     for module, kind in classes.items():
         if type(module) is not kind and "_old_forward" in vars(module):
             module._old_forward = MethodType(type(module).forward, module)
-        if "_description" in vars(module):  # a fused layer does its work
-            config.kernel_mapping.update({name: {} for name in layer_names(module)})
+        # A fused layer does its work. A mixer's scan still comes from the kernels that it has.
+        if "_description" in vars(module) and _MIXER not in (names := layer_names(module)):
+            config.kernel_mapping.update({name: {} for name in names})
     config.kernel_mapping.update({name: everywhere(kernel) for name, kernel in named.items()})
     model.kernel_config = config
     add_switch(model)
