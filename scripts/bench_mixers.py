@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bench_basket import BASKET, write_packages
+from bench_basket import BASKET, TRAIN, write_packages
 from bench_generate import REPLAYS, call_ms, step_ms
 from transformers import StaticCache
 
@@ -51,7 +51,7 @@ def batch_ms(gpu: Gpu, call: Call) -> str:
     return f"{sum(k.self_device_time_total for k in kernels_of(call)) / 1e3:.1f} ({wall:.1f})"
 
 
-def lines(gpu: Gpu, model: Any, stock: Any) -> Iterator[str]:
+def lines(gpu: Gpu, model: Any, stock: Any, with_loss: Any) -> Iterator[str]:
     for batch in BATCHES:
         theirs, ours = stock_step_ms(gpu, stock, batch), step_ms(gpu, model, batch, CACHED, CACHED)
         yield f"decode step at batch {batch}: stock {theirs:.2f} ms, ours {ours:.2f}"
@@ -60,7 +60,8 @@ def lines(gpu: Gpu, model: Any, stock: Any) -> Iterator[str]:
         theirs, ours = (batch_ms(gpu, prefill_call(m, 4, 2048)) for m in (stock, model))
     yield f"prefill of 4x2048: stock {theirs} ms, ours {ours}"
     theirs, ours = (batch_ms(gpu, training_step(m, 2, 2048)) for m in (stock, model))
-    yield f"training step of 2x2048: stock {theirs} ms, ours {ours}"
+    fused = batch_ms(gpu, training_step(with_loss, 2, 2048))
+    yield f"training step of 2x2048: stock {theirs} ms, ours {ours}, with {TRAIN} {fused}"
 
 
 def main() -> None:
@@ -72,10 +73,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             source, packages = write_packages(BASKET[name], Path(scratch))
             weights = random_weights(source, gpu.device)
-            model = load_kernel(source, packages["kernel"], weights, gpu.device)
-            for line in lines(gpu, model, load_stock(source, weights, gpu.device)):
+            model, with_loss = (
+                load_kernel(source, p, weights, gpu.device) for p in packages.values()
+            )
+            for line in lines(gpu, model, load_stock(source, weights, gpu.device), with_loss):
                 print(f"{name} on an {gpu.name}, {line}.", flush=True)
-        del model, weights
+        del model, with_loss, weights
         gpu.release()
 
 

@@ -168,7 +168,8 @@ def test_under_autocast_it_is_as_near_to_float32_as_stock(models, kind):
             ours, theirs = ((results(m, tokens) - exact).norm().item() for m in (kernel, stock))
         return ours / theirs
 
-    assert statistics.median(error_over_stocks(TOKENS.roll(shift, 1)) for shift in range(5)) <= 2
+    batches = torch.randint(3, 64, (5, 2, 23), generator=torch.Generator().manual_seed(0))
+    assert statistics.median(map(error_over_stocks, batches.to(DEVICE))) <= 2
 
 
 def _scan_in_pytorch(q, k, v, *, g, beta, cu_seqlens=None, **kwargs):

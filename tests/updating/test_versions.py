@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "6f03a999ae8d3d82",
+    "0.3.0": "8652da2f66c12921",
 }
 
 
