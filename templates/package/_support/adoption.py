@@ -20,7 +20,7 @@ from .switch import Switch, add_switch, everywhere, layer_names
 
 # All that a Layout's `__init__` may name, if a module is to do without it.
 _BUILDING = {"super", "__init__", "prepare", "require_values", "locals"}
-_MIXER = "causal_conv1d_forward"  # the layer name of a step that each one has
+_MIXER = "causal_conv1d_forward"  # a module with a function of this name is a mixer
 _USE_THE_SNIPPET = "Load the model with the KernelConfig on the package's card."
 
 
