@@ -53,8 +53,8 @@ What kernelgen does with the model types of Transformers {version}, each at its 
 - **proved**: a package was proved as it was written, and then passed some checks: `loss` for the
   fused loss, at least `kernel-ran`, `logits`, `decode` and `train` for the decoder layer, and the
   `model` group for the others. `chain` is a composed forward with no Triton body.
-- **With its mixer** or **convolution**: the layer [fuses that too](mixers.md). LFM2's default config has
-  no convolution.
+- **With its mixer** or **convolution**: the layer [fuses that too](mixers.md).
+  LFM2's default config has no convolution.
 - A checkpoint's config can differ from its type's default: see
   [those that we tried](models.md#published-configs).
 - **refused**: nothing was written, for the reason given. **broken**: something was, and a check
