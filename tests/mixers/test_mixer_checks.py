@@ -76,3 +76,13 @@ def test_optimize_gives_nemotron_one_layer_and_a_shallow_twin(tmp_path):
 def test_scan_says_which_mixer_is_called_as_it_is():
     mixer = next(f for f in kernelgen.scan("mamba").findings if f.target == "MambaMixer")
     assert "decoder-layer calls this mixer as it is, since its recurrence is" in mixer.reason
+
+
+def test_the_tutorials_kernel_keeps_its_names_beside_a_fused_mixer(tmp_path):
+    where = {"model": config_file(tmp_path, "qwen3_next"), "out": tmp_path / "both"}
+    kernelgen.new("gated-norm", replaces="Qwen3NextRMSNormGated", **where)
+    root = kernelgen.new("decoder-layer", **where).root
+    assert {path.parent.name for path in root.glob("torch-ext/*/*/reference.py")} >= {
+        "gated_norm",
+        "mixer",
+    }

@@ -9,10 +9,10 @@ from torch import nn
 
 from ...plan.probing import NoMatch, attribute_behind, close, materialised, run, seeded
 from ...templates.package.mixer import reference
-from ...templates.package.mixer.gated_norm import GatedNorm
+from ...templates.package.mixer.gated_norm import MixerNorm
 
 
-def match_gated_norm(module: nn.Module) -> GatedNorm:
+def match_gated_norm(module: nn.Module) -> MixerNorm:
     weights = dict(module.named_parameters())
     if len(weights) != 1 or (weight := next(iter(weights.values()))).ndim != 1:
         raise NoMatch("it hasn't just one weight")
@@ -33,7 +33,7 @@ def match_gated_norm(module: nn.Module) -> GatedNorm:
         probe = materialised(module)
         vars(probe).update({name: value} if role else {})
         for kind, first in product(reference.GATES, (False, True)):
-            how = GatedNorm(eps, kind, first, weight=next(iter(weights)))
+            how = MixerNorm(eps, kind, first, weight=next(iter(weights)))
             how = how._replace(**{role: name} if role else {})
             with suppress(NoMatch, RuntimeError), seeded():
                 found = reference.gated_norm(y, gate[:, :, None], *how.settings(probe))

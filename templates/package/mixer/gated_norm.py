@@ -17,7 +17,7 @@ if backend.AVAILABLE:
 MAX_WIDTH = 32768
 
 
-class GatedNorm(NamedTuple):
+class MixerNorm(NamedTuple):
     """The variant that a mixer's child computes. `eps`, `size` and `groups` name its attributes."""
 
     eps: str

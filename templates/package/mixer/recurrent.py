@@ -38,7 +38,7 @@ def apply_gate(y: Tensor, gate: Tensor, norm: Any, shape: tuple[int, ...]) -> Te
     if norm is None:
         return y * F.silu(gate.flatten(2))
     how = how_to_compute(norm)
-    if type(how) is gated_norm.GatedNorm:
+    if type(how) is gated_norm.MixerNorm:
         return gated_norm.gated_norm(y, gate, *how.settings(norm))
     return norm(y.reshape(shape), gate.reshape(shape)).reshape(y.shape)
 
@@ -55,7 +55,7 @@ def end_step(
     """`apply_gate` for one token, which also joins the window."""
     gate, how = parts.others[0], how_to_compute(norm)
     tensors = projected, states.window, states.length
-    if in_kernels and type(how) is gated_norm.GatedNorm:
+    if in_kernels and type(how) is gated_norm.MixerNorm:
         weight, settings = how.settings(norm)
         is_plain = use_kernel(y, weight) and weight.is_contiguous() and not needs_grad(weight)
         if is_plain and gated_norm.fits(gate.width, gate.run, weight, settings):
