@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations, product
+from itertools import accumulate, permutations, product
 from typing import Any
 from unittest.mock import patch
 
@@ -152,11 +152,10 @@ def _gated_deltas(module: Any) -> Iterator[GatedDelta]:
 
 def _orders(module: Any, names: list[str], widths: list[int]) -> list[tuple[str, ...]]:
     """Those in which each projection ends where one of `widths` does, or after them all."""
-    ends = [sum(widths[: count + 1]) for count in range(len(widths))]
+    ends = [*accumulate(widths)]
 
     def fits(order: tuple[str, ...]) -> bool:
-        own = [getattr(module, name).out_features for name in order]
-        found = (sum(own[: count + 1]) for count in range(len(own)))
+        found = accumulate(getattr(module, name).out_features for name in order)
         return all(end in ends or end > ends[-1] for end in found)
 
     return [*filter(fits, permutations(names))]

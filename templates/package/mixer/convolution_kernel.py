@@ -22,6 +22,7 @@ from torch import Tensor
 from .._support.launch import Launch, cdiv
 from .._support.partial_sums import new_parts, totals
 from ..mlp.activation_kernel import value_and_slope
+from ..mlp.low_rank import three
 from . import tuning
 from .span import Parts
 from .window_kernel import column
@@ -236,7 +237,7 @@ def forward(x: Tensor, weight: Tensor, *others: Optional[Tensor], parts: Parts) 
     batch, tokens, _ = x.shape
     results = [x.new_empty(batch, tokens, span.width) for span in parts.convolved]
     launch, across, length = _plan(convolve_forward, parts, weight.shape, x.get_device())
-    launch(batch * cdiv(tokens, length) * across, (x, weight, *others, *_three(results)), tokens)
+    launch(batch * cdiv(tokens, length) * across, (x, weight, *others, *three(results)), tokens)
     return results
 
 
@@ -253,7 +254,7 @@ def backward(
     tiles, dx = batch * cdiv(tokens, length), torch.empty_like(x)
     learnt = tuple(p if is_needed else None for p, is_needed in zip((weight, bias), needs))
     shares = [new_parts(tiles, parameter) for parameter in learnt]
-    dys = _three([grad.contiguous() for grad in grads[:count]])
+    dys = three([grad.contiguous() for grad in grads[:count]])
     launch(tiles * across, (*dys, *tensors, dx, *shares), tokens)
     for span, grad in zip(parts.others, grads[count:]):
         span.of(dx).copy_(grad)
@@ -262,16 +263,12 @@ def backward(
     return dx, dweight, dbias
 
 
-def _three(parts: Sequence[Any]) -> list[Any]:
-    return [*parts, None, None][:3]
-
-
 @functools.cache
 def _plan(kernel: Any, parts: Parts, shape: torch.Size, device: int) -> tuple[Launch, int, int]:
     """The launch, its tiles across the channels, and a tile's tokens."""
     channels, _, taps = shape
     tile = tuning.convolution_settings(channels, kernel is convolve_backward, device)
-    spans = dict(zip(("FIRST", "SECOND", "THIRD"), _three(parts.convolved)))
+    spans = dict(zip(("FIRST", "SECOND", "THIRD"), three(parts.convolved)))
     launch = Launch(
         kernel, **spans, CHANNELS=channels, TAPS=taps, ACTIVATION=parts.activation, **tile
     )

@@ -31,7 +31,7 @@ class Panels:
 
 
 def three(values: Sequence[Any], absent: Any = None) -> list[Any]:
-    """A kernel has arguments for three LoRAs, however many there are."""
+    """A kernel has arguments for three LoRAs or parts, however many there are."""
     return [*values, absent, absent, absent][:3]
 
 
