@@ -48,10 +48,12 @@ TITLES = {
 }
 
 
-def write_packages(config: Path, folder: Path) -> tuple[ModelSource, dict[str, Package]]:
+def write_packages(
+    config: Path, folder: Path, formats: tuple[str, ...] = ()
+) -> tuple[ModelSource, dict[str, Package]]:
     """What `optimize` writes by default, as "kernel", and with `--train`."""
     empty = start_draft(find_destination(folder, "basket", ProjectOptions(config)))
-    drafts = {"kernel": choose_kernels(empty, train=False, timed=False)[0]}
+    drafts = {"kernel": choose_kernels(empty, train=False, timed=False, formats=formats)[0]}
     try:
         loss = [recipe for recipe in recipes() if recipe.name == LOSS]
         drafts[TRAIN] = drafts["kernel"].with_kernel(loss, Request())

@@ -30,6 +30,7 @@ GROUPS = {
         "train",
         "loss",
         "lora",
+        "quantized",
         "sharded",
         "reload",
         "kernelize",

@@ -6,7 +6,7 @@ import kernelgen
 
 from ..recipes.catalog import recipes
 from . import writing
-from .shell import Inputs, Model, TrustRemoteCode
+from .shell import Inputs, Model, Quantized, TrustRemoteCode
 
 
 def _list_recipes(asked: bool) -> None:
@@ -39,6 +39,7 @@ def new(
         bool, typer.Option("--blank", help="Derive nothing: leave the kernel for you to write.")
     ] = False,
     keep_projections: writing.KeepProjections = False,
+    quantized: Quantized = None,
     description: writing.Description = "",
     author: writing.Author = "",
     license: writing.License = "Apache-2.0",
@@ -63,6 +64,7 @@ def new(
         stateless=stateless,
         blank=blank,
         keep_projections=keep_projections,
+        quantized=quantized or (),
         description=description,
         author=author,
         license=license,

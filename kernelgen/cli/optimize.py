@@ -8,7 +8,7 @@ import kernelgen
 from .check import show_report
 from .outcome import show_outcome
 from .progress import progress_bar
-from .shell import Inputs, ModelArgument, TrustRemoteCode
+from .shell import Inputs, ModelArgument, Quantized, TrustRemoteCode
 
 Train = Annotated[
     bool, typer.Option("--train", help="Add the fused loss, which trains in far less memory.")
@@ -24,6 +24,7 @@ def optimize(
     inputs: Inputs = None,
     trust_remote_code: TrustRemoteCode = False,
     train: Train = False,
+    quantized: Quantized = None,
     verbose: Annotated[
         bool,
         typer.Option(
@@ -34,7 +35,12 @@ def optimize(
     """Write, check and time one package with every kernel that fits a model."""
     with progress_bar():
         result = kernelgen.optimize(
-            model, out=out, inputs=inputs, train=train, trust_remote_code=trust_remote_code
+            model,
+            out=out,
+            inputs=inputs,
+            train=train,
+            trust_remote_code=trust_remote_code,
+            quantized=quantized or (),
         )
     if verbose:
         from ..benchmark.table import table

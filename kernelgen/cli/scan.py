@@ -38,6 +38,8 @@ def scan(
         typer.echo(f"  {target}{_summary(finding)}")
         typer.secho(f"    {finding.command}", fg="cyan")
     _show_refusals(found)
+    if found.quantization:
+        typer.echo(f"\n{found.quantization}")
 
     options = [
         *(("--inputs", inputs) if inputs else ()),

@@ -40,6 +40,13 @@ ModelArgument = Annotated[
         help="A Hub id or URL, a local folder, or a model type.",
     ),
 ]
+Quantized = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FORMAT",
+        help="Also read nf4, w4a16 or fp8 weights. A quantised checkpoint's own needs no flag.",
+    ),
+]
 Inputs = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Example inputs of the model, as safetensors."),

@@ -23,7 +23,7 @@ class Bounds:
     """
 
     def __init__(self, arguments: Iterable[Any]) -> None:
-        items = [item for a in arguments for item in (a if isinstance(a, tuple) else [a])]
+        items = _leaves(tuple(arguments))
         bases = [getattr(item, "base", item) for item in items]  # a descriptor wraps its tensor
         tensors = [base for base in bases if isinstance(base, torch.Tensor)]
         self._extents = [_extent(tensor) for tensor in tensors]
@@ -45,6 +45,11 @@ class Bounds:
             self.check(access, addresses)
         elif addresses.size:
             raise OutOfBounds(f"{access} reaches {addresses.size} elements outside its tensor")
+
+
+def _leaves(argument: Any) -> list[Any]:
+    is_nested = isinstance(argument, tuple)
+    return [leaf for item in argument for leaf in _leaves(item)] if is_nested else [argument]
 
 
 def _last_step(descriptor: Any) -> int:

@@ -127,6 +127,8 @@ def compiled_for(gpu: Gpu, launch: Planned) -> int | str:
 
 def _without_data(value: Any) -> Any:
     """The compiler needs only a tensor's dtype, and a launch may be kept for minutes."""
+    if type(value) is tuple:
+        return tuple(map(_without_data, value))
     return torch.empty(1, dtype=value.dtype) if isinstance(value, torch.Tensor) else value
 
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from torch import nn
 from ..core.commands import command
 from ..core.errors import UsageError, suggest
 from ..model import Call, ModelSource, Skeleton, Twin, build_skeleton, build_twin, watch
+from .formats import Stored, parse_formats, stored_in
 from .names import folded
 
 log = logging.getLogger(__name__)
@@ -69,9 +71,15 @@ class Facts:
 
     @property
     def quantised(self) -> bool:
-        config = self.source.config
-        parts = (config, config.get_text_config())
-        return any(getattr(part, "quantization_config", None) for part in parts)
+        return any(self.stored)
+
+    @cached_property
+    def stored(self) -> Stored:
+        return stored_in(self.source.config)
+
+    def formats(self, asked: Iterable[str]) -> tuple[str, ...]:
+        """Those that a package reads: the checkpoint's own, and any that were asked for."""
+        return parse_formats([*self.stored.formats, *asked])
 
     def calls_of(self, cls: type) -> list[Call]:
         return [call for call in self.calls if type(call.module) is cls]

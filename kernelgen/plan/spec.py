@@ -28,6 +28,7 @@ class Recipe:
     backends: tuple[str, ...] = BACKENDS
     # How many widths `bench --shape` can set: 1 for a norm, 2 for an MLP (hidden, intermediate).
     widths: int = 0
+    reads_formats: bool = False  # of quantised weights
     torch_peer: str = ""  # the class in torch.nn that computes the same, which bench also times
 
 
@@ -57,6 +58,7 @@ class Request:
     stateless: bool = False
     keep_projections: bool = False
     stock_names: bool = False  # no weight is renamed
+    quantized: tuple[str, ...] = ()  # formats to read, beside any that the checkpoint is stored in
 
 
 @dataclass(frozen=True)

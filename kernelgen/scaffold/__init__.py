@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..core.errors import UsageError, suggest
 from ..core.project import StrPath
+from ..plan.formats import parse_formats
 from ..plan.names import class_name, package_name
 from ..plan.selectors import EXAMPLE, parse_selectors
 from ..plan.spec import Request
@@ -33,10 +34,12 @@ def new(
     trust_remote_code: bool = False,
     blank: bool = False,
     inputs: StrPath | None = None,
+    quantized: Sequence[str] = (),
 ) -> Written:
     """Write a kernel for one class: by the recipe `name`, or else from the code of `replaces`.
 
     `blank` derives nothing from that code, and leaves the kernel for you to write.
+    `quantized` names formats of weights to read, for a model that is quantised as it loads.
     Inside a project, or with `out` naming one, the kernel is added to it.
     """
     recipe = find_recipe(name)
@@ -58,12 +61,18 @@ def new(
             f"There is no recipe {name.strip()!r}. {suggest(name.strip(), known)}",
             "For a kernel of your own, add --replaces CLASS.",
         )
+    if (formats := parse_formats(quantized)) and not (recipe and recipe.reads_formats):
+        raise UsageError(
+            "Only a whole layer and a mixture's experts read quantised weights.",
+            f"Leave out --quantized, or try: kernelgen new decoder-layer --quantized {formats[0]}",
+        )
     request = Request(
         name=None if recipe else class_name(name),
         replaces=replaces.strip() if replaces else None,
         renames=parse_renames(rename),
         merges=parse_merges(merge),
         stateless=stateless,
+        quantized=formats,
         keep_projections=keep_projections,
     )
     options = ProjectOptions(

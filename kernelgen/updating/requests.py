@@ -20,6 +20,7 @@ _KEYS: dict[str, Any] = {
     "stateless": False,
     "keep_projections": False,
     "stock_names": False,
+    "quantized": (),
 }
 
 
@@ -38,6 +39,8 @@ def restore(recorded: Mapping[str, Any], facts: Facts) -> Request:
             raise UsageError(f"{MANIFEST} has an unknown key `{key}`.", suggest(key, _KEYS))
         if key == "chain":
             fits = isinstance(value, tuple) and len(value) > 1 and set(map(type, value)) == {str}
+        elif key == "quantized":
+            fits = isinstance(value, tuple) and set(map(type, value)) <= {str}
         else:
             fits = isinstance(value, str if _KEYS[key] is None else type(_KEYS[key]))
         if not fits:

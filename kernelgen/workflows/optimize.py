@@ -15,6 +15,7 @@ from ..core.card import find_snippet
 from ..core.errors import KernelgenError, Refused, UsageError
 from ..core.project import StrPath, open_project, read_text
 from ..model.hub_config import is_url, repo_of_url
+from ..plan.formats import parse_formats
 from ..plan.spec import Request
 from ..recipes.catalog import covers, recipes
 from ..scaffold.destination import ProjectOptions, find_destination
@@ -50,12 +51,15 @@ def optimize(
     train: bool = False,
     trust_remote_code: bool = False,
     inputs: StrPath | None = None,
+    quantized: Sequence[str] = (),
 ) -> Optimized:
     """Write, build and check one project with every kernel that fits `model`.
 
     With a GPU it is timed too, and kernels that are no faster than stock are left out.
     `train` adds the fused loss, which saves most of a training step's memory.
+    `quantized` names formats of weights to read, for a model that is quantised as it loads.
     """
+    formats = parse_formats(quantized)
     options = ProjectOptions(model, trust_remote_code=trust_remote_code, inputs=inputs)
     name = _project_name(str(model))
     destination = find_destination(out or name, name, options)
@@ -69,7 +73,7 @@ def optimize(
     with warm_worker() as workers:
         for worker in workers:  # they do their imports while the kernels are written
             worker.start()
-        draft, dropped = choose_kernels(empty, train=train, timed=has_gpu)
+        draft, dropped = choose_kernels(empty, train=train, timed=has_gpu, formats=formats)
         written = draft.write()
         report = check_with_weights(written.root, empty.facts.source)
     speed = None
@@ -81,9 +85,15 @@ def optimize(
     )
 
 
-def choose_kernels(empty: Draft, *, train: bool, timed: bool) -> tuple[Draft, dict[str, str]]:
+def choose_kernels(
+    empty: Draft, *, train: bool, timed: bool, formats: tuple[str, ...] = ()
+) -> tuple[Draft, dict[str, str]]:
     """A draft with the kernels to write, and the reason for each that was left out."""
-    offered = [c for c in candidates(empty.facts) if c.recipe and c.recipe.name != LOSS]
+    offered = [
+        replace(c, request=replace(c.request, quantized=formats)) if c.recipe.reads_formats else c
+        for c in candidates(empty.facts)
+        if c.recipe and c.recipe.name != LOSS
+    ]
     layers = [c for c in offered if c.recipe and c.recipe.name == LAYER]
     parts = [
         c for c in offered if c not in layers and not c.request.chain
@@ -101,6 +111,9 @@ def choose_kernels(empty: Draft, *, train: bool, timed: bool) -> tuple[Draft, di
             draft = draft.with_kernel([r for r in recipes() if r.name == LOSS], Request())
         except Refused as refusal:
             dropped[LOSS] = refusal.message
+    if not any(kernel.recipe.name == LAYER for kernel in draft.kernels):
+        reason = "Only a whole layer's kernel reads these weights, and the package has none."
+        dropped |= dict.fromkeys(empty.facts.formats(formats), reason)
     if not draft.kernels:
         raise Refused(
             f"No recipe gives {empty.facts.source.name} a kernel that is both right and faster.",

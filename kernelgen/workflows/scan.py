@@ -17,7 +17,7 @@ from ..plan.names import class_name
 from ..recipes.catalog import covers, launches_saved, recipes
 from ..scaffold.destination import Destination, ProjectOptions
 from ..scaffold.draft import Draft, start_draft
-from .candidates import Candidate, candidates
+from .candidates import LAYER, Candidate, candidates
 from .ranking import Part, Shares, rank
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class Scan:
     findings: tuple[Finding, ...]
     parts: tuple[Part, ...] = ()  # largest first. Empty if the work couldn't be counted
     untouched: Shares | None = None  # the work that no recipe covers
+    quantization: str | None = None  # what becomes of the weights of a quantised checkpoint
 
 
 def scan(model: StrPath, *, trust_remote_code: bool = False, inputs: StrPath | None = None) -> Scan:
@@ -71,7 +72,10 @@ def scan(model: StrPath, *, trust_remote_code: bool = False, inputs: StrPath | N
     if torch.cuda.is_available():
         findings = _with_shares(facts, findings)
     findings.sort(key=lambda finding: (finding.recipe is None, -(finding.launches_saved or 0)))
-    return Scan(facts.source.name, tuple(findings), *rank(facts, work, covered))
+    quantization = facts.stored.note or None
+    if facts.stored.formats and not any(finding.recipe == LAYER for finding in findings):
+        quantization = f"Only {LAYER} reads quantised weights, so these layers run their own code."
+    return Scan(facts.source.name, tuple(findings), *rank(facts, work, covered), quantization)
 
 
 def _examine(empty: Draft, candidate: Candidate) -> tuple[Finding, list[str]]:

@@ -58,7 +58,7 @@ def assert_matches(settings, inputs, grad, frozen=lambda tensor: False):
             fixed = [t.double() if is_exact and t is not None else t for t in flat]
             every = [next(given) if is_free else t for t, is_free in zip(fixed, free, strict=True)]
             own = settings._replace(autocast=None) if is_exact else settings
-            return function(own, Inputs.from_flat(every, inputs.gains()))
+            return function(own, Inputs.from_flat(every, inputs.forms()))
 
         return call
 

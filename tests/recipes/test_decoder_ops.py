@@ -48,8 +48,8 @@ def output_layer(rows):
 
 def assert_branch_matches(settings, inputs, grad=True):
     accuracy.assert_matches(
-        lambda *tensors: branch.compute(settings, Inputs.from_flat(tensors, inputs.gains())),
-        lambda *tensors: reference.branch(settings, Inputs.from_flat(tensors, inputs.gains())),
+        lambda *tensors: branch.compute(settings, Inputs.from_flat(tensors, inputs.forms())),
+        lambda *tensors: reference.branch(settings, Inputs.from_flat(tensors, inputs.forms())),
         *inputs.flat(),
         grad=grad,
     )

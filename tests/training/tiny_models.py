@@ -73,10 +73,10 @@ class Case:
         return kernelgen.from_pretrained(self.checkpoint, self.project, **options)
 
 
-def write_default_package(checkpoint, out, train=False):
+def write_default_package(checkpoint, out, train=False, formats=()):
     """What `optimize` writes, without its minute of checks."""
     empty = start_draft(find_destination(out, out.name, ProjectOptions(checkpoint)))
-    draft, _ = choose_kernels(empty, train=train, timed=False)
+    draft, _ = choose_kernels(empty, train=train, timed=False, formats=formats)
     kernelgen.build(draft.write().root)
     return Case(checkpoint, out)
 

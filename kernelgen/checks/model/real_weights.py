@@ -1,10 +1,15 @@
 """The weights that `--model` names give the stock logits too. Their outliers are not the twin's."""
 
+from functools import partial
+
 import psutil
 import torch
 
+from ...compare.quantised import dequantised
 from ...compare.whole_model import compare, translate
+from ...compat.quantisers import computing_in
 from ...model.feed import find_feed, placed
+from ...plan.formats import stored_in
 from ..harness.subject import Subject
 from ..harness.verdict import Skipped, StockFailed, failing_as, summary
 
@@ -31,7 +36,12 @@ def run(subject: Subject) -> str:
         stock, loading = models.load_stock(checkpoint, output_loading_info=True)
     except StockFailed as error:
         raise Skipped(f"The weights of {name} can't be loaded. {error}") from None
-    kernel = models.load(checkpoint)
+    kernel = computing_in(models.load(checkpoint), torch.float32)
+    if stored_in(subject.source.config).formats and getattr(stock, "is_quantized", False):
+        # Stock may round the inputs too, so its result is no bound on ours.
+        method = stock.config.quantization_config.quant_method
+        del stock
+        stock = dequantised(partial(models.load_stock, checkpoint), method)
     # What the checkpoint lacks, such as a head, is drawn at random by each load.
     drawn = {k: v for k, v in stock.state_dict().items() if k in loading["missing_keys"]}
     kernel.load_state_dict(translate(kernel, stock, drawn), strict=False)

@@ -11,6 +11,7 @@ from ...core.card import Use
 from ...core.errors import UsageError
 from ...plan.compiling import compile_flag
 from ...plan.facts import Facts, is_torch_class
+from ...plan.formats import described
 from ...plan.graphing import generates, why_eager
 from ...plan.launches import stock_launches
 from ...plan.probing import NoMatch, choose_class
@@ -39,7 +40,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     )
     layers = _with_fewer_parts(facts, cls, layer)
     for spec in (_spec(recipe, facts, request, cls, found) for found in layers):
-        yield from _with_its_experts(facts, spec)
+        yield from _with_its_experts(facts, spec, request)
         yield spec
 
 
@@ -50,11 +51,12 @@ def _with_fewer_parts(facts: Facts, cls: type, layer: Layer) -> Iterator[Layer]:
             yield match_layer(facts, cls, attention=False)
 
 
-def _with_its_experts(facts: Facts, spec: KernelSpec) -> Iterator[KernelSpec]:
+def _with_its_experts(facts: Facts, spec: KernelSpec, request: Request) -> Iterator[KernelSpec]:
     """If their kernel would replace the layer's class too, as in Nemotron-H and Gemma 4."""
     recipe = next(recipe for recipe in catalog.recipes() if recipe.folder == "experts")
+    request = Request(replaces=spec.context["stock"], quantized=request.quantized)
     try:
-        own = next(experts.plan(recipe, facts, Request(replaces=spec.context["stock"])))
+        own = next(experts.plan(recipe, facts, request))
     except UsageError:
         return
     if own.use.key == spec.use.key:
@@ -62,8 +64,8 @@ def _with_its_experts(facts: Facts, spec: KernelSpec) -> Iterator[KernelSpec]:
             spec,
             summary=f"{spec.summary} It {own.summary}",
             context={**spec.context, "has_experts": True},
-            limits=own.limits,
-            notes=own.notes,
+            limits=(*spec.limits, *own.limits),
+            notes=(*spec.notes, *own.notes),
             own_files=own.own_files,
             hosted=replace(own, context={**own.context, "is_hosted": True}),
         )
@@ -72,7 +74,7 @@ def _with_its_experts(facts: Facts, spec: KernelSpec) -> Iterator[KernelSpec]:
 def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer) -> KernelSpec:
     copied = {part.how: part.method for part in layer.parts if part.method}
     methods = [*layer.methods, *copied.values()]
-    kinds = {part.kind for part in layer.parts}
+    kinds, formats = {part.kind for part in layer.parts}, facts.formats(request.quantized)
     *most, last = [name for kind, name in _NAMES.items() if kind in kinds]
     fused = f"{', '.join(most)} and {last}" if most else last
     from_transformers = {
@@ -83,13 +85,15 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
         Use(facts.key_for(cls), request.name or "FusedLayer"),
         name=recipe.name,
         summary=f"replaces `{cls.__name__}` and fuses its {fused}. Every module and weight keeps "
-        "its stock name.",
+        "its stock name." + f" It reads weights in {described(formats)} in place." * bool(formats),
+        notes=(facts.stored.note,) if facts.stored.unread else (),
         context={
             "stock": cls.__name__,
             "cls": cls,
             "found": layer,
             "methods": methods,
             "has_experts": False,
+            "formats": formats,
             "norm_class": next((p.how.split("(")[0] for p in layer.parts if p.kind == "norm"), ""),
             "compiles": compile_flag([] if _is_usual(facts, cls, layer) else facts.calls_of(cls)),
             "generates": generates(facts.twin),

@@ -24,6 +24,7 @@ STOCK_EXPERTS = (
     "Experts that are quantised, offloaded or under a LoRA run the stock code, and so do those for "
     "which you choose an `experts_implementation`."
 )
+FP8_EXPERTS = "Block FP8 experts are the exception: in inference, the kernels read them in place."
 QUANTISED = (
     "This checkpoint is quantised. Where that includes its experts, their kernels run only if it "
     "is dequantised as it loads."
@@ -52,6 +53,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         "call": signature_of(host.forward),
         "prefix": prefix,
         "is_hosted": False,
+        "fp8": (fp8 := "fp8" in facts.formats(request.quantized)),
         "experts": experts,
         "inputs": _parameters(experts.cls),
         "transposed": getattr(stock, experts.name).is_transposed,
@@ -69,8 +71,8 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         recipe.name,
         summary,
         context,
-        limits=(STOCK_EXPERTS,),
-        notes=(QUANTISED,) if facts.quantised else (),
+        limits=(f"{STOCK_EXPERTS} {FP8_EXPERTS}" if fp8 else STOCK_EXPERTS,),
+        notes=(QUANTISED,) if facts.quantised and not fp8 else (),
         own_files=_gate_files(experts, context["gate_file"]),
     )
 

@@ -65,7 +65,7 @@ class Recorder(TorchFunctionMode):
     def launch(self, launch: Any, programs: int, tensors: Sequence[Any], scalars: tuple) -> None:
         direct, tape = self._unrecorded(launch, programs, tensors, *scalars), self.tape
         # A TMA descriptor embeds a pointer, so its launch can't be replayed.
-        self.is_complete &= all(tensor is None or self._is_seen(tensor) for tensor in tensors)
+        self.is_complete &= all(map(self._can_replay, tensors))
         if direct is None or not self.is_complete:
             tape.step(launch, [*map(self._place, (programs, tensors, *scalars))])
             return
@@ -77,10 +77,19 @@ class Recorder(TorchFunctionMode):
             self.stream,
             *map(tape.constant, direct.code),
         ]
-        places += [
-            tape.constant(t) if t is None else tape.address(self.places[id(t)]) for t in tensors
-        ]
+        places += map(self._address, tensors)
         tape.step(direct.run, [*places, *map(tape.constant, (*scalars, *launch.constants))])
+
+    def _can_replay(self, operand: Any) -> bool:
+        if type(operand) is tuple:
+            return all(map(self._can_replay, operand))
+        return operand is None or self._is_seen(operand)
+
+    def _address(self, operand: Any) -> int:
+        tape = self.tape
+        if type(operand) is tuple:
+            return tape.step(_as_tuple, [*map(self._address, operand)])
+        return tape.constant(None) if operand is None else tape.address(self.places[id(operand)])
 
     def _unrecorded(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """With no trace of the recorder, so that it takes the path that it will in a replay."""

@@ -1,7 +1,8 @@
 """A layer's steps, each fused with the norm before it and the residual sum after it.
 
-The functions take the layer's own modules. One that fails `is_stock`, such as a hooked, wrapped or
-quantised one, is called, with the values that the stock layer gives it. A plain LoRA is read.
+The functions take the layer's own modules. One that fails `is_stock`, such as a hooked or wrapped
+one, is called, with the values that the stock layer gives it. A plain LoRA is read, and so is a
+quantised weight whose format the package has.
 """
 
 from typing import Any, NamedTuple, Optional
@@ -65,7 +66,7 @@ _NOTHING, _NOT_JOINED = Around(), _Joined()
 
 def run(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
     """`child(*args, **kwargs)` with the steps around it, on its first argument and first result."""
-    is_linear = type(child) is nn.Linear or is_lora(child)
+    is_linear = isinstance(child, nn.Linear) or is_lora(child)
     how = None if is_linear else how_to_compute(child)
     if type(how) is Copy:
         return how.forward(child, around, *args, **kwargs)

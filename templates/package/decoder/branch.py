@@ -34,7 +34,7 @@ def compute(settings: Settings, inputs: Inputs) -> Optional[Tensor]:
     tensors = inputs.flat()
     training = torch.is_grad_enabled() and needs_grad(*tensors)
     if not torch.compiler.is_compiling():
-        key = settings, inputs.gains()
+        key = settings, inputs.forms()
         return _apply(*tensors, key) if training else _infer_if_they_fit(key, *tensors)
     if not _fit(settings, inputs):
         return None
@@ -45,7 +45,8 @@ def compute(settings: Settings, inputs: Inputs) -> Optional[Tensor]:
 
 def _is_a_lone_matmul(inputs: Inputs) -> bool:
     _, first, down, residual, scale, post_scale = inputs
-    return len(first) == 1 and first[0].lora is down is residual is scale is post_scale is None
+    is_plain = len(first) == 1 and first[0].lora is first[0].packing is None
+    return is_plain and down is residual is scale is post_scale is None
 
 
 def _cast(dtype: torch.dtype, inputs: Inputs) -> Inputs:
@@ -57,18 +58,18 @@ def _cast(dtype: torch.dtype, inputs: Inputs) -> Inputs:
 
     if inputs.scale is None and inputs.x.dtype is not dtype:
         inputs = inputs._replace(x=cast(inputs.x))
-    if inputs.first[0].weight.dtype is dtype:
+    if inputs.first[0].packing is None and inputs.first[0].weight.dtype is dtype:
         return inputs
-    return inputs.with_each_layer(lambda p: Projection(cast(p.weight), cast(p.bias), p.lora))
+    return inputs.with_each_layer(lambda p: Projection(cast(p.weight), cast(p.bias), *p[2:]))
 
 
 def _with_mask(leading: torch.Size, layer: Projection) -> Projection:
     """The mask that PEFT would draw. On a GPU that depends on its input's dtype, not its values."""
     if layer.lora is None or not layer.lora.dropout:
         return layer
-    a, b, _, gain, rate = layer.lora
-    _, keep = torch.native_dropout(a.new_empty(*leading, layer.inputs()), rate, True)
-    return Projection(layer.weight, layer.bias, Lora(a, b, keep, gain / (1 - rate)))
+    a, b, _, gain, rate, dtype = layer.lora
+    _, keep = torch.native_dropout(a.new_empty(*leading, layer.inputs(), dtype=dtype), rate, True)
+    return layer._replace(lora=Lora(a, b, keep, gain / (1 - rate)))
 
 
 def _fit(settings: Settings, inputs: Inputs) -> bool:
@@ -82,7 +83,7 @@ def _fit(settings: Settings, inputs: Inputs) -> bool:
     *leading, width = x.shape
     if any(layer.inputs() != width for layer in first):
         return False
-    if len({layer.bias is None for layer in first}) > 1:
+    if len({*map(_kind, first)}) > 1:
         return False
     outputs = sum(layer.outputs() for layer in first)
     if down is not None:
@@ -96,6 +97,12 @@ def _fit(settings: Settings, inputs: Inputs) -> bool:
         and (post_scale is None or settings.post_norm.fits(post_scale, outputs))
         and (residual is None or residual.shape == (*leading, outputs))
     )
+
+
+def _kind(layer: Projection) -> tuple:
+    """What the layers of one launch have in common."""
+    packing = layer.packing
+    return layer.bias is None, packing and (packing.format, *(t.dtype for t in packing.tensors))
 
 
 def _are_dense(tensors: list[Optional[Tensor]], dtype: torch.dtype) -> bool:
@@ -154,18 +161,18 @@ class Saved(NamedTuple):
     low_of_down: Optional[Tensor]
 
 
-def _inputs_and_saved(tensors: Sequence[Any], gains: tuple) -> tuple[Inputs, Saved]:
+def _inputs_and_saved(tensors: Sequence[Any], forms: tuple) -> tuple[Inputs, Saved]:
     count = len(Saved._fields)
-    return Inputs.from_flat(tensors[:-count], gains), Saved(*tensors[-count:])
+    return Inputs.from_flat(tensors[:-count], forms), Saved(*tensors[-count:])
 
 
 def _reference(*saved: Any) -> Tensor:
-    *tensors, (settings, gains) = saved
-    return reference.branch(settings, _inputs_and_saved(tensors, gains)[0])
+    *tensors, (settings, forms) = saved
+    return reference.branch(settings, _inputs_and_saved(tensors, forms)[0])
 
 
 class Branch(torch.autograd.Function):
-    """Takes `Inputs.flat()`, and then a pair of the settings and `gains()`."""
+    """Takes `Inputs.flat()`, and then a pair of the settings and `forms()`."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Optional[Tensor]:
@@ -173,7 +180,8 @@ class Branch(torch.autograd.Function):
         y, *saved = _forward((key, ctx.needs_input_grad[:-1]), *tensors)
         if y is None:
             return None
-        save_in(ctx, tensors + saved)
+        packed = sum(format.tensors for _, format in key[1] if format)
+        save_in(ctx, tensors + saved, range(len(tensors) - packed, len(tensors)))
         x, residual, *_ = tensors
         ctx.settings, ctx.adds_input = (key,), residual is x and key[0].norm is not None
         # With a bias, F.linear gives a view, which autograd wouldn't let the caller change.
@@ -192,8 +200,8 @@ _apply = quick_apply(Branch)
 @replayed
 def _forward(key: tuple, *tensors: Any) -> tuple[Optional[Tensor], ...]:
     """The result, and then the fields of `Saved`."""
-    (settings, gains), needs_input_grad = key
-    inputs, needs = Inputs.from_flat(tensors, gains), Inputs.from_flat(needs_input_grad, gains)
+    (settings, forms), needs_input_grad = key
+    inputs, needs = Inputs.from_flat(tensors, forms), Inputs.from_flat(needs_input_grad, forms)
     if not _fit(settings, inputs):
         return (None,)
     _, activation, gated, post_norm, gain, _ = settings
@@ -217,9 +225,9 @@ def _forward(key: tuple, *tensors: Any) -> tuple[Optional[Tensor], ...]:
 @replayed
 def _backward(key: tuple, dy: Tensor, *tensors: Any) -> tuple[Optional[Tensor], ...]:
     """If `adds_input`, the residual is `x`, and the norm's kernel sums their two gradients."""
-    (settings, gains), needs_input_grad, adds_input = key
-    inputs, saved = _inputs_and_saved(tensors, gains)
-    needs = Inputs.from_flat(needs_input_grad, gains)
+    (settings, forms), needs_input_grad, adds_input = key
+    inputs, saved = _inputs_and_saved(tensors, forms)
+    needs = Inputs.from_flat(needs_input_grad, forms)
     x, first, down, residual, scale, post_scale = inputs
     dx = ddown = dscale = dpost_scale = None
     dy = dy.contiguous()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._support import backend
-from .._support.projection import Lora, Projection
+from .._support.projection import Lora, Packing, Projection
 from ..mlp.projection import Steps, fused_projection
 
 if backend.AVAILABLE:
@@ -65,18 +65,18 @@ def input_gradient(dy: Tensor, layers: Layers, dlow: Optional[Tensor]) -> Tensor
 
 
 def _through_weights(dy: Tensor, layers: Layers) -> Tensor:
-    first, *others = weights = [layer.weight for layer in layers]
+    first, *others = layers
     if not others:
-        return dy.mm(first)
+        return dy.mm(first.dense(dy))
     if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * layers[0].inputs(), len(layers)):
-        return dy.mm(torch.cat(weights))
+        return dy.mm(torch.cat([layer.dense(dy) for layer in layers]))
     part, *parts = dy.split_with_sizes([layer.outputs() for layer in layers], 1)
-    dx = part.mm(first)
-    for part, weight in zip(parts, others):
+    dx = part.mm(first.dense(dy))
+    for part, layer in zip(parts, others):
         if dx.dtype == torch.float32:  # one running sum over every layer rounds worse than stock
-            dx += part.mm(weight)
+            dx += part.mm(layer.dense(dy))
         else:
-            dx.addmm_(part, weight)
+            dx.addmm_(part, layer.dense(dy))
     return dx
 
 
@@ -103,4 +103,5 @@ def layer_gradients(
         of_b = lora_kernel.correlate(dy, low, layers, False)
     found = map(Lora, of_a, of_b)
     loras = [None if layer.lora is None else next(found) for layer in layers]
-    return tuple(map(Projection, weights, biases, loras))
+    packings = [p and Packing(p.format, (None,) * len(p.tensors)) for *_, p in layers]
+    return tuple(map(Projection, weights, biases, loras, packings))

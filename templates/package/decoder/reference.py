@@ -1,13 +1,16 @@
 """A layer's fused steps in plain PyTorch: what the kernels must equal."""
 
+from itertools import islice
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._support.projection import ABSENT, Lora, Projection, flatten, unflatten
+from .._support.projection import ABSENT, Lora, Packing, Projection, flatten
 from ..mlp.reference import activate
+
+Form = tuple[Any, Any]  # of one layer: its LoRA's gain, and its `Format`. Either may be None
 
 
 class Settings(NamedTuple):
@@ -32,11 +35,12 @@ class Inputs(NamedTuple):
     post_scale: Optional[Tensor] = None  # (outputs,): the weight of `post_norm`
 
     def flat(self) -> tuple[Optional[Tensor], ...]:
-        """As autograd and a tape take them. The LoRAs' tensors come last."""
+        """As autograd and a tape take them. The LoRAs' tensors and the packed ones come last."""
         x, first, down, residual, scale, post_scale = self
         layers = down or ABSENT, *first
         loras = [tensor for layer in layers if layer.lora for tensor in layer.lora[:3]]
-        return x, residual, scale, post_scale, *flatten(layers), *loras
+        packed = [tensor for layer in layers if layer.packing for tensor in layer.packing.tensors]
+        return x, residual, scale, post_scale, *flatten(layers), *loras, *packed
 
     def with_each_layer(self, change: Callable[[Projection], Projection]) -> "Inputs":
         """In the order that the layers run."""
@@ -44,19 +48,19 @@ class Inputs(NamedTuple):
             first=(*map(change, self.first),), down=self.down and change(self.down)
         )
 
-    def gains(self) -> tuple[Optional[float], ...]:
-        """What `flat` leaves out: for each layer, its LoRA's gain or None."""
-        return tuple([p.lora.gain if p.lora else None for p in (self.down or ABSENT, *self.first)])
+    def forms(self) -> tuple[Form, ...]:
+        """What `flat` leaves out."""
+        layers = self.down or ABSENT, *self.first
+        return tuple([(p.lora and p.lora.gain, p.packing and p.packing.format) for p in layers])
 
     @staticmethod
-    def from_flat(tensors: Any, gains: tuple[Optional[float], ...]) -> "Inputs":
+    def from_flat(tensors: Any, forms: tuple[Form, ...]) -> "Inputs":
         x, residual, scale, post_scale, *weights = tensors
-        rest = iter(weights[2 * len(gains) :])
-        down, *first = [
-            p if gain is None else p._replace(lora=Lora(next(rest), next(rest), next(rest), gain))
-            for p, gain in zip(unflatten(weights), gains)
-        ]
-        present = None if down.weight is None else down
+        rest = iter(weights[2 * len(forms) :])
+        loras = [None if gain is None else Lora(*[*islice(rest, 3), gain]) for gain, _ in forms]
+        packings = [f and Packing(f, tuple(islice(rest, f.tensors))) for _, f in forms]
+        down, *first = map(Projection, weights[::2], weights[1::2], loras, packings)
+        present = None if down.weight is None and down.packing is None else down
         return Inputs(x, tuple(first), present, residual, scale, post_scale)
 
 

@@ -17,6 +17,7 @@ from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, unpair, within
 from .gates import Gate, constants
+from .layout import Layout, layout_of, scales_of
 from .sort_kernel import Order
 
 
@@ -34,6 +35,7 @@ def in_bands(
 def multiply_rows(
     x: tl.tensor,
     weight: tl.tensor,
+    scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
     saved_ptr: tl.tensor,
@@ -42,6 +44,9 @@ def multiply_rows(
     bounds_ptr: tl.tensor,
     SHAPE: tl.constexpr,
     STRIDES: tl.constexpr,
+    PACKED: tl.constexpr,
+    VALUES: tl.constexpr,
+    SCALES: tl.constexpr,
     GATHER: tl.constexpr,
     GATE: tl.constexpr,
     SETTINGS: tl.constexpr,
@@ -98,7 +103,12 @@ def multiply_rows(
                 right = right.reshape(BLOCK_N, BLOCK_K).T
             else:
                 right = weight.load([expert, n * BLOCK_N, first]).reshape(BLOCK_N, BLOCK_K).T
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+            if scales_ptr is None:
+                total = tl.dot(left, right, total, input_precision=PRECISION)
+            else:  # a step's inputs share a scale
+                scales = SCALES((weight, scales_ptr), expert * N + column, first, exists, PACKED)
+                right = VALUES(right, None, PACKED).to(left.dtype)
+                total += tl.dot(left, right, input_precision=PRECISION) * scales[None, :]
 
         if bias_ptr is not None:
             total += tl.load(bias_ptr + expert * N + column, exists, other=0.0).to(tl.float32)[
@@ -178,19 +188,12 @@ def multiply(
     n, pairing = layer.outputs(), gate.pairing if gate else None
     y = x.new_empty((len(order.slots), n // 2 if pairing else n))
     aligned = weight.data_ptr() % 16 == x.data_ptr() % 16 == 0
-    launch, resident = _rows_launch(
-        weight.shape,
-        weight.stride(),
-        gate,
-        gather * order.top_k,
-        order.block,
-        x.dtype,
-        x.get_device(),
-        aligned,
-    )
+    variant = gate, gather * order.top_k, order.block, x.dtype, aligned
+    launch, resident = _rows_launch(layout_of(layer), *variant)
     tile = launch.settings
     block_m, block_n, block_k = tile["BLOCK_M"], tile["BLOCK_N"], tile["BLOCK_K"]
-    operands: list[Operand] = [x, weight, bias, y, saved, order.slots, order.owners, order.bounds]
+    operands: list[Operand] = [x, weight, scales_of(layer), bias, y, saved]
+    operands += order.slots, order.owners, order.bounds
     if tile["X_TILES"]:
         operands[0] = TensorDescriptor.from_tensor(x, [block_m, block_k])
     if tile["WEIGHT_TILES"]:
@@ -226,24 +229,24 @@ def _weight_tiles(weight: Tensor, pairing: Optional[str], block_n: int, block_k:
 
 @functools.cache
 def _rows_launch(
-    shape: tuple[int, int, int],
-    strides: tuple[int, int, int],
+    layout: Layout,
     gate: Optional[Gate],
     gather: int,
     block: int,
     dtype: torch.dtype,
-    device: int,
     aligned: bool,
 ) -> tuple[Launch, Optional[int]]:
-    _, n, k = shape
+    (_, n, k), strides, format, device = layout
     pairing = gate.pairing if gate else None
     dense = strides == (n * k, k, 1) or (strides == (n * k, 1, n) and pairing != "halves")
     describable = aligned and dense and n % 8 == k % 8 == 0  # rows start on 16 bytes
     tile = dict(tuning.rows_settings(block, bool(gather), describable, dtype, device))
+    if format is not None:
+        tile = tuning.fp8_rows_settings(block, format.group, dtype, device)
     resident = tile.pop("resident", None)
     steps = constants(gate) if gate else {"GATE": None, "SETTINGS": None, "PAIRING": None}
-    layout = {"SHAPE": tuple(shape), "STRIDES": strides, "GATHER": gather, "BLOCK_M": block}
-    return Launch(multiply_rows, **layout, **steps, **tile), resident
+    sizes = {**layout.constants(), "GATHER": gather, "BLOCK_M": block}
+    return Launch(multiply_rows, **sizes, **steps, **tile), resident
 
 
 @functools.cache

@@ -37,15 +37,16 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
     """
     activation, gated, _, _, _, residual, gain = steps
     k = x.shape[-1]
-    rows = x.numel() // k
-    if rows > 1 and gated and x.element_size() == 2:
+    rows, is_packed = x.numel() // k, layers[0].packing is not None
+    if rows > 1 and gated and x.element_size() == 2 and not is_packed:
         n = sum(_sizes(layers)) // 2
         if tuning.fills_the_card(rows, n, k, x.get_device()):
             return _persistent(x, layers, activation, n)
     # `project_tiles` gains where cuBLAS would take several calls.
     takes_calls = residual is not None or activation is not None or len(layers) > 1
     wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
-    if (rows <= tuning.FEW_ROWS or wants_tiles) and (results := in_one_launch(x, layers, steps)):
+    may_fit = rows <= tuning.FEW_ROWS or wants_tiles or is_packed
+    if may_fit and (results := in_one_launch(x, layers, steps)):
         return results[0]
     if residual is not None:
         return _added(x, layers[0], residual, gain)
@@ -69,6 +70,9 @@ def in_one_launch(
 
     If a layer has a LoRA, `low` is what its A gives: see `low_rank.py`.
     """
+    if packing := layers[0].packing:
+        y = None if keeps_wide else packing.format.multiply(x, layers, steps, low)
+        return None if y is None else (y, None)
     activation, gated, scale, eps, offset, residual, gain = steps
     *leading, k = x.shape
     rows, sizes = x.numel() // k, _sizes(layers)
@@ -105,9 +109,9 @@ def _added(x: Tensor, layer: Projection, residual: Tensor, gain: float) -> Tenso
     """`residual + gain * layer(x)`. cuBLAS's epilogue can add the bias or the residual."""
     if layer.bias is not None or residual.dtype != x.dtype or is_dispatch_observed():
         return torch.add(residual, layer.linear(x), alpha=gain)
-    n, k = layer.weight.shape
+    n, k = (weight := layer.dense(x)).shape
     y = torch.empty_like(residual)
-    torch.addmm(residual.view(-1, n), x.view(-1, k), layer.weight.T, alpha=gain, out=y.view(-1, n))
+    torch.addmm(residual.view(-1, n), x.view(-1, k), weight.T, alpha=gain, out=y.view(-1, n))
     return y
 
 
@@ -117,7 +121,7 @@ def side_by_side(x: Tensor, layers: Layers) -> Tensor:
         return layers[0].linear(x)
     k, sizes = x.shape[-1], _sizes(layers)
     if tuning.wants_one_matmul(x.numel() // k, sum(sizes) * k, len(layers)):
-        weights, biases, _ = zip(*layers)
+        weights, biases = zip(*[(layer.dense(x), layer.bias) for layer in layers])
         bias = None if biases[0] is None else torch.cat(biases)
         return Projection(torch.cat(weights), bias).linear(x)
     if is_dispatch_observed():
@@ -125,9 +129,9 @@ def side_by_side(x: Tensor, layers: Layers) -> Tensor:
     flat, y = x.view(-1, k), x.new_empty(*x.shape[:-1], sum(sizes))
     for layer, columns in zip(layers, y.view(-1, sum(sizes)).split_with_sizes(sizes, 1)):
         if layer.bias is None:
-            torch.mm(flat, layer.weight.T, out=columns)
+            torch.mm(flat, layer.dense(x).T, out=columns)
         else:
-            torch.addmm(layer.bias, flat, layer.weight.T, out=columns)
+            torch.addmm(layer.bias, flat, layer.dense(x).T, out=columns)
     return y
 
 
@@ -135,7 +139,7 @@ def _from_cublas(x: Tensor, layers: Layers, activation: Optional[str], gated: bo
     k = x.shape[-1]
     is_merged = gated and len(layers) == 1
     if is_merged and x.element_size() == 2 and tuning.wants_halves(x.numel() // k, k):
-        weight, bias, _ = layers[0]
+        weight, bias = layers[0].dense(x), layers[0].bias
         biases = (None, None) if bias is None else bias.chunk(2)
         layers = [*map(Projection, weight.chunk(2), biases)]
     if activation is not None and gated and len(layers) == 2:
@@ -179,7 +183,7 @@ def _apart(layers: Layers) -> int:
 _launch = functools.cache(Launch)
 
 
-def _plan(
+def plan_for(
     kernel: Any, sizes: tuple[int, ...], ranks: tuple[int, ...], gated: bool, **settings: Any
 ) -> Plan:
     settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
@@ -202,7 +206,7 @@ def _row_plan(
 ) -> Plan:
     variant = {"K": k, "ACTIVATION": activation, "GAIN": gain, "OFFSET": offset}
     tile = tuning.row_settings(sum(sizes), k, gated)
-    return _plan(project_row, sizes, ranks, gated, **variant, **tile)
+    return plan_for(project_row, sizes, ranks, gated, **variant, **tile)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -218,9 +222,9 @@ def _rows_plan(
 ) -> Optional[Plan]:
     n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
     if rows <= tuning.FEW_ROWS and (tile := tuning.few_settings(n, k, gated, device)):
-        return _plan(project_few, sizes, ranks, gated, **variant, **tile)
+        return plan_for(project_few, sizes, ranks, gated, **variant, **tile)
     tile = tuning.tile_settings(rows, n, k, gated, device)
     if tile is None:
         return None
-    launch, across, outputs = _plan(project_tiles, sizes, ranks, gated, **variant, **tile)
+    launch, across, outputs = plan_for(project_tiles, sizes, ranks, gated, **variant, **tile)
     return Plan(launch, across * cdiv(rows, tile["BLOCK_M"]), outputs)

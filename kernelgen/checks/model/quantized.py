@@ -1,0 +1,139 @@
+"""The package's formats of quantised weights give the right output, stay packed and save back.
+
+The exact result is the dequantised model's, and the stock library on the same bytes sets the bound.
+"""
+
+import copy
+import tempfile
+from contextlib import suppress
+from functools import partial
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...compare.checkpoints import differences, read_checkpoint
+from ...compare.exact import in_float64
+from ...compare.quantised import SCHEMES, Scheme, dequantised, save
+from ...compare.routing import experts_in
+from ...compare.tensors import Tensors, cast, dtype_name
+from ...compare.tolerance import Reference, jittered_copy, judge, require_usable
+from ...compare.whole_model import Choices, perform, perform_with_kernels, prefill
+from ...compat.quantisers import computing_in, fp8_anywhere
+from ...core.errors import Refused
+from ...model.twin import twin_with_true_sizes
+from ...model.width import Asked
+from ..harness.launched import launched_by
+from ..harness.models import Models
+from ..harness.probes import ROUND_WIDTH
+from ..harness.subject import Subject
+from ..harness.true_sizes import PARTIAL_TWIN
+from ..harness.verdict import Skipped, by_stock, fail_on, failing_as, some, summary
+
+SIZES = ((1, 1), (2, 5))  # in float32 the second is unpacked, and in 16 bits it is streamed
+_CAUSE = "a format's file in quantized/ reads its bytes or its scales in another order."
+
+
+def run(subject: Subject) -> str:
+    subject.models.kernel  # noqa: B018  (its failure is the better message)
+    readers = {name for name in vars(subject.module.layers) if name.startswith("read_")}
+    formats = {name.split("_")[1] for name in readers}
+    if not (schemes := [scheme for scheme in SCHEMES if scheme.format in formats]):
+        return "The package reads no quantised weights."
+    if readers & {f"read_{scheme.format}" for scheme in schemes} == set():  # only experts
+        schemes = [scheme for scheme in schemes if scheme.library is None]
+    if not (at_hand := [scheme for scheme in schemes if _is_installed(scheme)]):
+        raise Skipped(f"It needs {schemes[0].library}: pip install {schemes[0].library}")
+    models = _round(subject)
+    with fp8_anywhere():
+        shares = [_prove(subject, models, scheme, readers) for scheme in at_hand]
+    what = f"Read in place, and saved back: {'; '.join(scheme.name for scheme in at_hand)}"
+    untried = [f" {s.name} needs {s.library}." for s in schemes if s not in at_hand]
+    return subject.proved(summary(what, *shares) + "".join(untried))
+
+
+def _is_installed(scheme: Scheme) -> bool:
+    return not scheme.library or util.find_spec(scheme.library.replace("-", "_")) is not None
+
+
+def _round(subject: Subject) -> Models:
+    """A twin whose widths are whole blocks, and whose weights are the same in 16 bits."""
+    twin, asked = subject.models.twin, Asked(ROUND_WIDTH, 2 * ROUND_WIDTH)
+    with suppress(Refused):
+        most = PARTIAL_TWIN[subject.capped]
+        twin = (
+            twin_with_true_sizes(subject.source, twin, asked, most_numbers=most, wanted=bool)
+            or twin
+        )
+    twin = copy.deepcopy(twin)
+    for weight in twin.model.parameters():
+        weight.data = weight.data.to(subject.half).to(weight.dtype)
+    return Models(subject, twin)
+
+
+def _prove(subject: Subject, models: Models, scheme: Scheme, readers: set[str]) -> float:
+    subject.step(f"Quantising the twin: {scheme.name}", timed=False)
+    folder = Path(tempfile.mkdtemp(dir=subject.scratch))
+    is_block_fp8, has_experts = scheme.library is None, bool(experts_in(models.stock))
+    options = {}
+    if is_block_fp8:
+        options["modules_to_not_convert"] = _not_in_blocks(models.stock, readers)
+    with by_stock():
+        scheme.write(models.load_stock, folder, **options)
+        dense = dequantised(partial(models.load_stock, folder), scheme.library or "fp8")
+    shares = []
+    for dtype in (torch.float32, subject.half)[: 2 - has_experts]:  # 16 bits choose other experts
+        subject.step(f"Loading {scheme.name} in {dtype_name(dtype)}")
+        kernel = computing_in(models.load(folder, dtype=dtype), dtype)
+        stock = (
+            None if is_block_fp8 else computing_in(models.load_stock(folder, dtype=dtype), dtype)
+        )
+        for batch, tokens in SIZES:
+            subject.step(f"{scheme.name}: {batch}x{tokens} tokens, {dtype_name(dtype)}")
+            inputs = {name: cast(t, dtype) for name, t in models.inputs(batch, tokens).items()}
+            with failing_as(_CAUSE, subject.package):
+                got, choices = perform_with_kernels(prefill, kernel, inputs)
+                shares.append(judge(got, partial(_reference, stock, dense, dtype, inputs, choices)))
+        if dtype is torch.float32:
+            _require_packed(subject, models, kernel, folder, readers)
+    return max(shares)
+
+
+def _not_in_blocks(model: Any, readers: set[str]) -> list[str]:
+    """The head, what Transformers can't divide into blocks, and experts that no kernel reads."""
+    experts = experts_in(model)
+    return [
+        path
+        for path, module in model.named_modules()
+        if module is model.get_output_embeddings()
+        or (path in experts and "read_fp8_experts" not in readers)
+        or any(size % 32 for w in module.parameters(False) if w.ndim > 1 for size in w.shape[-2:])
+    ]
+
+
+def _reference(
+    stock: Any, dense: Any, dtype: torch.dtype, inputs: Tensors, choices: Choices, draw: int
+) -> Reference:
+    """Where stock can't run, and for a second opinion, the dequantised model stands in for it."""
+    with by_stock():
+        model = jittered_copy(dense, draw)
+        witness = stock if stock and not draw else copy.deepcopy(model).to(dtype)
+        own = perform(prefill, witness, inputs, choices=choices)
+        wide = {name: cast(tensor, torch.float64) for name, tensor in inputs.items()}
+        exact = perform(prefill, model.double(), wide, in_float64(), choices)
+    return require_usable(Reference(own, exact))
+
+
+def _require_packed(
+    subject: Subject, models: Models, kernel: Any, folder: Path, readers: set[str]
+) -> None:
+    subject.step("One token's launches, and saving")
+    ran = launched_by(subject, lambda: perform(prefill, kernel, models.inputs(1, 1)))
+    if readers != {"read_fp8_experts"} and not ran & {"packed_row", "unpack_weight"}:
+        raise Skipped("The twin has no quantised layer that the kernels read.")
+    with failing_as("a layer was unpacked, or its weights were changed.", subject.package):
+        saved = save(kernel, folder / "again")
+    found = differences(read_checkpoint(saved), read_checkpoint(folder))
+    problems = [f"The saved checkpoint {how} {some(keys)}." for how, keys in found.items()]
+    fail_on(problems, "a layer was unpacked, or its weights were changed.")

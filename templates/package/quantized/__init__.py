@@ -1,0 +1,1 @@
+"""Quantised weights, which the matmuls read where their library has put them."""
