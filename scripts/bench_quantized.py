@@ -2,8 +2,8 @@
 
     python scripts/bench_quantized.py [CONFIG...]
 
-A decode step is the graph that `generate` replays after 128 tokens, in device time. The rest is wall
-time. `generate` samples 256 tokens at batch 1, prefill is 4x2048 tokens, and a LoRA's step 2x2048.
+A decode step is the graph that `generate` replays after 128 tokens, in device time. The rest is
+wall time. `generate` samples 256 tokens at batch 1, prefill is 4x2048, and a LoRA's step 2x2048.
 """
 
 import argparse
@@ -82,7 +82,8 @@ def inference(gpu: Gpu, model: Any) -> Iterator[str]:
     call_of(model, 1, 16, 4)()
     yield f"generate {call_ms(gpu, call_of(model, 1, 16), repeats):.0f} ms"
     yield f"prefill {call_ms(gpu, prefill_call(model, 4, 2048), 3):.1f} ms"
-    yield f"1x256 {call_ms(gpu, prefill_call(model, 1, 256), 5):.1f} ms"
+    for tokens in (64, 512):
+        yield f"1x{tokens} {call_ms(gpu, prefill_call(model, 1, tokens), 5):.1f} ms"
     yield held(gpu, model)
 
 

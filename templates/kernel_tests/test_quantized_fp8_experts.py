@@ -19,7 +19,8 @@ def weights(n, k):
 
 def compare(tokens):
     shares, index = random(tokens, EXPERTS).softmax(-1).topk(2)
-    packed, dense = zip(weights(2 * INNER, HIDDEN), weights(HIDDEN, INNER))
+    (up, dense_up), (down, dense_down) = weights(2 * INNER, HIDDEN), weights(HIDDEN, INNER)
+    packed, dense = (up, down), (dense_up, dense_down)
     assert_matches(
         lambda x, shares: kernel.forward(x, index, shares, *packed, Gate("silu")),
         lambda x, shares: reference.mix(

@@ -1,6 +1,7 @@
 """Checkpoints that the real libraries quantised are read in place, and behave as in stock."""
 
 import copy
+import shutil
 import sys
 from dataclasses import replace
 from functools import cache, partial
@@ -205,9 +206,32 @@ def test_another_scheme_runs_as_in_stock_and_scan_says_so(quantised, scheme):
         )
 
 
+def test_update_keeps_the_formats_that_were_asked_for(quantised):
+    project = quantised("nf4").project
+    assert 'quantized = ["nf4", "w4a16", "fp8"]' in (project / "kernelgen.toml").read_text()
+    assert not kernelgen.update(project, dry_run=True).changed
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong"),
+    [
+        ("nf4_kernel", "interleave(high, low)", "interleave(low, high)"),
+        ("tile_kernel", "n // PACKED.ROWS * GROUPS", "n // PACKED.ROWS // 2 * GROUPS"),
+        ("compressed", "if layers and all(", "if not layers and all("),
+    ],
+)
+def test_check_catches_a_planted_fault(quantised, tmp_path, file, right, wrong):
+    project = shutil.copytree(quantised("nf4").project, tmp_path / "planted")
+    (path,) = project.glob(f"torch-ext/*/quantized/{file}.py")
+    path.write_text(path.read_text().replace(right, wrong))
+    (found,) = kernelgen.check(project, only=["quantized"]).checks
+    assert found.status == "failed"
+
+
 def test_a_checkpoint_selects_its_own_format(quantised, tmp_path):
     case = write_default_package(quantised("w4a16").checkpoint, tmp_path / "own")
     shipped = {path.stem for path in case.project.glob("torch-ext/*/quantized/*.py")}
+    assert not kernelgen.update(case.project, dry_run=True).changed
     assert "w4a16_kernel" in shipped and not shipped & {"nf4", "fp8"}
     report = kernelgen.check(
         case.project, model=case.checkpoint, only=["quantized", "real-weights"]
@@ -275,11 +299,11 @@ def test_a_qlora_under_autocast_draws_stocks_dropout(quantised):
     models = [
         peft.prepare_model_for_kbit_training(load(case, HALF), False) for load in (ours, stock)
     ]
-    fused, theirs, exact = adapted([*models, stock(case)], lora_dropout=0.2)
+    fused, theirs = adapted(models, lora_dropout=0.2)
     found, own = step(fused, autocast=True), step(theirs, autocast=True)
     assert torch.equal(found["next draw"], own["next draw"])
     assert operations(lambda: step(fused, autocast=True))["BranchBackward"] == 6
-    for name in own:
+    for name in own:  # rounding moves a gradient by a few percent, and another mask by half
         assert (found[name] - own[name]).norm() <= 0.2 * own[name].norm()
 
 

@@ -32,6 +32,7 @@ from ..harness.true_sizes import PARTIAL_TWIN
 from ..harness.verdict import Skipped, by_stock, fail_on, failing_as, some, summary
 
 SIZES = ((1, 1), (2, 5))  # in float32 the second is unpacked, and in 16 bits it is streamed
+_UNPACKED = "a layer was unpacked, or its weights were changed."
 _CAUSE = "a format's file in quantized/ reads its bytes or its scales in another order."
 
 
@@ -96,7 +97,7 @@ def _prove(subject: Subject, models: Models, scheme: Scheme, readers: set[str]) 
                 got, choices = perform_with_kernels(prefill, kernel, inputs)
                 shares.append(judge(got, partial(_reference, stock, dense, dtype, inputs, choices)))
         if dtype is torch.float32:
-            _require_packed(subject, models, kernel, folder, readers)
+            _require_packed(subject, models, kernel, folder, scheme)
     return max(shares)
 
 
@@ -126,14 +127,14 @@ def _reference(
 
 
 def _require_packed(
-    subject: Subject, models: Models, kernel: Any, folder: Path, readers: set[str]
+    subject: Subject, models: Models, kernel: Any, folder: Path, scheme: Scheme
 ) -> None:
     subject.step("One token's launches, and saving")
     ran = launched_by(subject, lambda: perform(prefill, kernel, models.inputs(1, 1)))
-    if readers != {"read_fp8_experts"} and not ran & {"packed_row", "unpack_weight"}:
-        raise Skipped("The twin has no quantised layer that the kernels read.")
-    with failing_as("a layer was unpacked, or its weights were changed.", subject.package):
+    with failing_as(_UNPACKED, subject.package):
         saved = save(kernel, folder / "again")
     found = differences(read_checkpoint(saved), read_checkpoint(folder))
     problems = [f"The saved checkpoint {how} {some(keys)}." for how, keys in found.items()]
-    fail_on(problems, "a layer was unpacked, or its weights were changed.")
+    fail_on(problems, _UNPACKED)
+    if not ran & {"packed_row", "unpack_weight", "stream_up", "multiply_rows"}:
+        raise Skipped(f"No kernel read the twin's weights in {scheme.name}.")

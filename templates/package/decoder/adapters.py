@@ -47,7 +47,7 @@ def _read_base(layer: Any, x: Tensor) -> Optional[Projection]:
     read = READERS.get(_class_of(layer))
     if read is None:
         return projection_of(layer)
-    if home_of(type(layer).forward) != type(layer).__module__ or not has_own_code(nn.Linear):
+    if home_of(type(layer).forward) != type(layer).__module__:
         return None
     # Without tensor cores, only one row is faster here than in the library's own kernel.
     is_fast = x.numel() == x.shape[-1] or backend.has_tensor_cores(x.get_device())
@@ -67,6 +67,8 @@ def _read_lora(layer: Any, x: Tensor) -> Optional[Projection]:
     if not names:
         return base
     name = names[0]
+    if base.packing and not has_own_code(nn.Linear):  # a plain base layer has just shown that
+        return None
     if len(names) > 1 or name in layer.lora_variant or not layer.cast_input_dtype_enabled:
         return None
     a, b = _factor(of_a[name]), _factor(children["lora_B"]._modules[name])
@@ -91,7 +93,7 @@ def _runs_pefts_code(layer: Any) -> bool:
 
 
 def _factor(layer: Any) -> Optional[Tensor]:
-    """A or B. The base layer, or `_read_base`, has shown that `nn.Linear` has its own code."""
+    """A or B. The code of `nn.Linear` is known to be its own."""
     state = layer.__dict__
     is_plain = type(layer) is nn.Linear and is_bare(layer, state)
     weights = state["_parameters"]

@@ -106,7 +106,7 @@ def multiply_rows(
             if scales_ptr is None:
                 total = tl.dot(left, right, total, input_precision=PRECISION)
             else:  # a step's inputs share a scale
-                scales = SCALES((weight, scales_ptr), expert * N + column, first, exists, PACKED)
+                scales = SCALES((weight, scales_ptr), expert * N + column, first, 0, exists, PACKED)
                 right = VALUES(right, None, PACKED).to(left.dtype)
                 total += tl.dot(left, right, input_precision=PRECISION) * scales[None, :]
 

@@ -29,7 +29,7 @@ def load_weights(
     """If they are FP8, `row` and `k` are their places among all the experts' rows."""
     weights = tl.load(pointers, mask, other=0.0)
     if scales_ptr is not None:
-        scales = SCALES((pointers, scales_ptr), row, k, mask, PACKED)
+        scales = SCALES((pointers, scales_ptr), row, 0, k, mask, PACKED)
         weights = VALUES(weights, None, PACKED).to(tl.float32) * scales
     return weights
 

@@ -13,5 +13,5 @@ def values(packed: tl.tensor, weight: tl.tuple, PACKED: tl.constexpr) -> tl.tens
     if PACKED.ARCH >= 89:
         return packed.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:  # with one more bit of exponent, it is a float16 that is 256 times too small
-        bits = packed.to(tl.uint16)
-        return ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True) * 256
+        bits = (packed.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        return bits.to(tl.float16, bitcast=True) * 256

@@ -21,7 +21,7 @@ def multiply(x: Tensor, layers: Sequence[Any], steps: Steps, low: Any) -> Option
     activation, gated, scale, eps, offset, residual, gain = steps
     *leading, k = x.shape
     rows, sizes = x.numel() // k, tuple([layer.outputs() for layer in layers])
-    if rows > 1 and not tuning.streams(rows, x):
+    if rows > 1 and not tuning.streams(rows, sum(sizes), x):
         return None
     variant = sizes, () if low is None else ranks_of(layers), k, activation, gated, gain, offset
     launch, programs, outputs = _plan(layers[0].packing.format, rows, *variant, x.get_device())
@@ -46,11 +46,7 @@ def unpack(packing: Packing, like: Tensor) -> Tensor:
 
 
 def _constants(format: Any, k: int, device: int, tile: dict[str, Any]) -> dict[str, Any]:
-    c = format.constants(k, tile.pop("SPAN"), device)
-    import dataclasses
-
-    c["PACKED"] = dataclasses.replace(c["PACKED"], OPT=tile.pop("OPT", 0))
-    return c | tile
+    return format.constants(k, tile.pop("SPAN"), device) | tile
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,7 +64,7 @@ def _plan(
 ) -> Plan:
     n, steps = sum(sizes), {"ACTIVATION": activation, "GAIN": gain}
     if rows == 1:
-        tile = _constants(format, k, device, tuning.row_settings(format, n, k, gated, device))
+        tile = _constants(format, k, device, tuning.row_settings(format, n, k))
         return plan_for(packed_row, sizes, ranks, gated, OFFSET=offset, **steps, **tile)
     tile = _constants(format, k, device, tuning.rows_settings(format, rows, n, k, gated, device))
     launch, across, outputs = plan_for(packed_rows, sizes, ranks, gated, **steps, **tile)
@@ -77,6 +73,6 @@ def _plan(
 
 @functools.cache
 def _unpacking(format: Any, n: int, k: int, device: int) -> tuple[Launch, int]:
-    tile = _constants(format, k, device, tuning.unpack_settings(format, k))
+    tile = _constants(format, k, device, tuning.unpack_settings(format))
     across = cdiv(k, tile["SPANS"] * tile["PACKED"].SPAN)
     return Launch(unpack_weight, N=n, **tile), across * cdiv(n, tile["BLOCK_N"])

@@ -1,7 +1,7 @@
 """Matmuls that read packed weights, and the unpacking of a whole one, for any format.
 
 They take what those in `mlp/matmul_kernels.py` do, with a tuple for each layer's weight: see
-`tile_kernel.py`. A scale multiplies a span's sum of products, so no weight is rounded with it.
+`tile_kernel.py`. Where it can, a scale multiplies a span's sum and not each of its values.
 """
 
 import triton
@@ -102,9 +102,13 @@ def packed_row(
 
 
 @triton.jit
-def products(values: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """(spans, outputs, rows). As the left operand, the values go from registers to tensor cores."""
-    return tl.dot(values.permute(1, 0, 2).to(x.dtype), x) * scales.T[:, :, None]
+def add_products(y: tl.tensor, values: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The weights are the left operand, which tensor cores take from registers."""
+    if len(y.shape) == 2:
+        weights = (values * scales[:, :, None]).to(x.dtype)
+        return tl.dot(weights.reshape(y.shape[0], x.shape[0]), x, y)
+    else:
+        return y + tl.dot(values.permute(1, 0, 2).to(x.dtype), x) * scales.T[:, :, None]
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -130,9 +134,13 @@ def packed_rows(
     BLOCK_N: tl.constexpr,
     SPANS: tl.constexpr,
     STAGES: tl.constexpr,
+    SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A batch of new tokens, or a short prompt. Each warp takes one span of each output."""
+    """A batch of new tokens, or a short prompt. The sums are (outputs, rows).
+
+    If `SPLIT`, the warps share out the spans, and each span has sums of its own until the end.
+    """
     ROW: tl.constexpr = PACKED.K // PACKED.SPAN
     TO_UP: tl.constexpr = N * (len(weights) == 1)
     down = tl.cdiv(rows, BLOCK_M)  # neighbours share their weights, and so find them in L2
@@ -140,25 +148,30 @@ def packed_rows(
     corner, outputs, start = locate_outputs(tile, LAYERS, BLOCK_N)
     weight, up_weight = choose(tile, weights, LAYERS), weights[len(weights) - 1]
     take_turn(OVERLAP)
-    y = tl.zeros((SPANS, BLOCK_N, BLOCK_M), tl.float32)
+    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    k = tl.arange(0, SPANS * PACKED.SPAN)[:, None]
+    if SPLIT:
+        y = tl.zeros((SPANS, BLOCK_N, BLOCK_M), tl.float32)
+        k = tl.arange(0, SPANS)[:, None, None] * PACKED.SPAN + tl.arange(0, PACKED.SPAN)[:, None]
     up = tl.zeros_like(y)
     for first in tl.range(0, ROW, SPANS, num_stages=STAGES):
-        span = first + tl.arange(0, SPANS)[:, None, None]
-        places = span * PACKED.SPAN + tl.arange(0, PACKED.SPAN)[:, None] + m * PACKED.K
-        x = tl.load(x_ptr + places, ((span < ROW) | (ROW % SPANS == 0)) & (m < rows), other=0.0)
+        inside = (first * PACKED.SPAN + k < PACKED.K) | (ROW % SPANS == 0)
+        x = tl.load(x_ptr + first * PACKED.SPAN + k + m * PACKED.K, inside & (m < rows), other=0.0)
         values, scales = load_spans(
             weight, corner, outputs, first, BLOCK_N, SPANS, PACKED, VALUES, SCALES
         )
-        y += products(values, scales, x)
+        y = add_products(y, values, scales, x)
         if GATED:
             values, scales = load_spans(
                 up_weight, TO_UP + corner, TO_UP + N, first, BLOCK_N, SPANS, PACKED, VALUES, SCALES
             )
-            up += products(values, scales, x)
+            up = add_products(up, values, scales, x)
+    if SPLIT:
+        y, up = tl.sum(y, 0), tl.sum(up, 0)
     bias_ptr = None if biases is None else choose(tile, biases, LAYERS)
     up_bias_ptr = None if biases is None or len(weights) == 1 else biases[1]
     finish_rows(
-        (tl.sum(y, 0).T, tl.sum(up, 0).T),
+        (y.T, up.T),
         (m[:, None], rows, corner + tl.arange(0, BLOCK_N)[None, :], outputs, start),
         x_ptr.dtype.element_ty, low_ptr, factors, bias_ptr, up_bias_ptr, residual_ptr, y_ptr,
         N, ACTIVATION, GATED, GAIN, PANELS,

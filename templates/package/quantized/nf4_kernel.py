@@ -1,7 +1,7 @@
 """A tile of bitsandbytes' 4 bits: each nibble indexes a table, a byte's high one first.
 
-The weight's pointers are: bytes, scales and table. If the scales are quantised too, they are
-bytes, and their own scales, table and offset follow.
+The weight's pointers are: bytes, scales and table. If the scales are quantised too, they are bytes,
+and their own scales, table and offset follow. Those bytes come as words, which a loop can prefetch.
 """
 
 import triton
@@ -39,39 +39,31 @@ def values(packed: tl.tensor, weight: tl.tuple, PACKED: tl.constexpr) -> tl.tens
 def scales(
     weight: tl.tuple,
     n: tl.tensor,
-    span: tl.tensor,
+    first: tl.tensor,
+    ahead: tl.tensor,
     mask: tl.tensor,
     PACKED: tl.constexpr,
-    first=None,
 ) -> tl.tensor:
-    """Groups run on from one row into the next, and 256 of them share a scale's scale."""
-    group = (n * (PACKED.K // PACKED.SPAN) + span) // (PACKED.GROUP // PACKED.SPAN)
+    """Groups run on from one row into the next. Nested, 256 of them share a scale's scale."""
+    ROW: tl.constexpr = PACKED.K // PACKED.SPAN
+    SPANS: tl.constexpr = ahead.shape[len(ahead.shape) - 1]
+    group = (n * ROW + first + ahead) // (PACKED.GROUP // PACKED.SPAN)
     if len(weight) == 3:
         return tl.load(weight[1] + group, mask, other=0.0)
-    else:  # a loop can only fetch ahead in words
-        if PACKED.OPT & 8:
-            corner = n * (PACKED.K // PACKED.SPAN) + first
-            words = tl.load(weight[1] + (corner >> 2) + tl.arange(0, span.shape[1] // 4)[None, :])
-            index = (
-                tl.interleave(
-                    tl.interleave(words, words >> 16), tl.interleave(words >> 8, words >> 24)
-                )
-                & 255
-            )
-            group = corner
+    else:
+        if len(ahead.shape) == 2 and PACKED.GROUP == PACKED.SPAN and ROW % 4 + SPANS % 4 == 0:
+            fourth = first + 4 * tl.arange(0, SPANS // 4)[None, :]  # each word is loaded once
+            group, inside = n * ROW + fourth, (fourth < ROW) | (ROW % SPANS == 0)
+            words = tl.load(weight[1] + (group >> 2), inside, other=0)
+            outer = tl.load(weight[3] + (group >> 8), inside, other=0.0)
+            index = in_turn(words, words >> 8, words >> 16, words >> 24)
+            outer = in_turn(outer, outer, outer, outer)
         else:
-            index = tl.load(weight[1] + (group >> 2), mask, other=0) >> (group & 3) * 8 & 255
-        if (
-            PACKED.ARCH and PACKED.OPT & 4
-        ):  # Triton would spend half of a loop's stages on this load
-            code: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
-            inner = tl.inline_asm_elementwise(
-                code, "=r,l", [weight[4] + index], tl.float32, True, 1
-            )
-        else:
-            inner = tl.load(weight[4] + index)
-        return inner * (
-            tl.load(weight[3] + (group >> 8))
-            if PACKED.OPT & 8
-            else tl.load(weight[3] + (group >> 8), mask, other=0.0)
-        ) + tl.load(weight[5])
+            index = tl.load(weight[1] + (group >> 2), mask, other=0) >> (group & 3) * 8
+            outer = tl.load(weight[3] + (group >> 8), mask, other=0.0)
+        return tl.load(weight[4] + (index & 255)) * outer + tl.load(weight[5])
+
+
+@triton.jit
+def in_turn(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))

@@ -1,7 +1,7 @@
 """Reading a tile of a packed weight. A format's kernel file gives two device functions:
 
-    values(packed, weight, PACKED)           from bytes, (n, bytes), to (n, bytes * PER_BYTE)
-    scales(weight, n, span, mask, PACKED)    the float32 scale of output `n` for that span
+    values(packed, weight, PACKED)                   from (n, bytes) to (n, bytes * PER_BYTE)
+    scales(weight, n, first, ahead, mask, PACKED)    in float32, for span `first + ahead` of row `n`
 
 `weight` is a tuple of pointers: to the bytes, (N, K / PER_BYTE), and then to the format's own.
 A span is SPAN inputs in a row, which share a scale.
@@ -24,7 +24,6 @@ class Packed:
     ROWS: int
     TABLE: tuple[float, ...]
     ARCH: int  # such as 90 for Hopper, or 0 where there is no PTX
-    OPT: int = 0
 
 
 @triton.jit
@@ -49,28 +48,27 @@ def load_spans(
     n = tl.minimum(corner + tl.arange(0, BLOCK_N)[:, None], outputs - 1)
     byte = first * BYTES + tl.arange(0, SPANS * BYTES)[None, :]
     packed = tl.load(weight[0] + n * (ROW * BYTES) + byte, (byte < ROW * BYTES) | IS_EVEN, other=0)
-    if (
-        SPANS >= 32 and not PACKED.OPT & 8
-    ):  # a thread has a span. In one row of scales, it finds that span's own
+    ahead = tl.arange(0, SPANS)[None, :]
+    if SPANS >= 32:  # a thread has a span. With the scales in one row, it loads that span's own
         place = tl.arange(0, BLOCK_N * SPANS)
-        n, span = tl.minimum(corner + place // SPANS, outputs - 1), first + place % SPANS
-    else:
-        span = first + tl.arange(0, SPANS)[None, :]
-    if PACKED.OPT & 8:
-        scales = SCALES(weight, n, span, (span < ROW) | IS_EVEN, PACKED, first)
-    else:
-        scales = SCALES(weight, n, span, (span < ROW) | IS_EVEN, PACKED)
+        n, ahead = tl.minimum(corner + place // SPANS, outputs - 1), place % SPANS
+    scales = SCALES(weight, n, first, ahead, (first + ahead < ROW) | IS_EVEN, PACKED)
     values = VALUES(packed, weight, PACKED)
     return values.reshape(BLOCK_N, SPANS, PACKED.SPAN), scales.reshape(BLOCK_N, SPANS)
 
 
 @triton.jit
 def scales_on_a_grid(
-    weight: tl.tuple, n: tl.tensor, span: tl.tensor, mask: tl.tensor, PACKED: tl.constexpr
+    weight: tl.tuple,
+    n: tl.tensor,
+    first: tl.tensor,
+    ahead: tl.tensor,
+    mask: tl.tensor,
+    PACKED: tl.constexpr,
 ) -> tl.tensor:
     """One scale for each ROWS outputs and GROUP inputs. A byte is a float32's exponent."""
     GROUPS: tl.constexpr = (PACKED.K + PACKED.GROUP - 1) // PACKED.GROUP
-    places = n // PACKED.ROWS * GROUPS + span // (PACKED.GROUP // PACKED.SPAN)
+    places = n // PACKED.ROWS * GROUPS + (first + ahead) // (PACKED.GROUP // PACKED.SPAN)
     scales = tl.load(weight[1] + places, mask, other=0)
     if scales.dtype.is_uint8():
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)

@@ -1,4 +1,7 @@
-"""Launch settings for packed weights. They are fixed rules, which were measured on Hopper."""
+"""Launch settings for packed weights. They are fixed rules, which were measured on Hopper.
+
+`n` counts the outputs of all the layers in a launch. Other cards get tiles that fit any of them.
+"""
 
 import math
 from typing import Any
@@ -6,40 +9,67 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from .._support.backend import INTERPRETED, has_tensor_cores
+from .._support.backend import INTERPRETED, has_tensor_cores, nvidia_arch
+from .._support.launch import cdiv, is_hopper, processor_count
 
-MOST_ROWS = 128
+Settings = dict[str, Any]
+
+MOST_ROWS = 128  # with more, one unpacking and cuBLAS are faster
+SHORT_MATMUL = 2**31  # in multiplications: it takes less time than the host needs for those two
 
 
-def streams(rows: int, x: Tensor) -> bool:
-    return rows <= MOST_ROWS and x.element_size() == 2 and has_tensor_cores(x.get_device())
+def streams(rows: int, n: int, x: Tensor) -> bool:
+    """Whether `packed_rows` takes this matmul."""
+    is_faster = rows <= MOST_ROWS or rows * n * x.shape[-1] <= SHORT_MATMUL
+    return is_faster and x.element_size() == 2 and has_tensor_cores(x.get_device())
 
 
-def row_settings(format: Any, n: int, k: int, gated: bool, device: int) -> dict[str, int]:
-    span = 16 * format.per_byte
-    if INTERPRETED:
+def row_settings(format: Any, n: int, k: int) -> Settings:
+    """A span is the 16 bytes that a thread loads at once."""
+    span, block, warps = 16 * format.per_byte, 4, 8
+    if INTERPRETED:  # the interpreter's time grows with the number of programs
         return {"SPAN": span, "BLOCK_N": 64, "SPANS": 32}
-    warps = min(2 if gated else 8, triton.next_power_of_2(-(k // -span // 32)))
-    if gated and format.per_byte == 1:
-        warps = 4
-    block = 8 if not gated and n > k and format.per_byte == 2 else 4
+    if n >= 8192:  # there are programs enough, and a long loop has fewer sums across threads
+        warps = 1 if k % (64 * span) else 2
+    elif n > 4096 and n * k > 2**24 and format.per_byte == 2:
+        block, warps = 8, 4
+    warps = min(warps, triton.next_power_of_2(cdiv(k, 32 * span)))
     return {"SPAN": span, "BLOCK_N": block, "SPANS": 32 * warps, "num_warps": warps}
 
 
-def rows_settings(
-    format: Any, rows: int, n: int, k: int, gated: bool, device: int
-) -> dict[str, int]:
+def rows_settings(format: Any, rows: int, n: int, k: int, gated: bool, device: int) -> Settings:
     span = math.gcd(k, format.group, 128)
     if INTERPRETED:
-        return {"SPAN": span, "BLOCK_M": 32, "BLOCK_N": 64, "SPANS": 2, "STAGES": 1}
-    warps = 4 if gated else 512 // span
-    tile = {
-        "BLOCK_M": 16 if rows <= 16 else 32,
-        "BLOCK_N": 16 if rows <= 16 else 32,
-        "STAGES": 3 if n > 4096 else 5,
-    }
-    return {"SPAN": span, "SPANS": warps, "num_warps": warps, **tile, "OPT": 4}
+        return _tile(span, 32, 64, 4, 1, split=rows <= 32)
+    if not is_hopper(device):
+        return _tile(
+            min(span, 64), 16 if rows <= 16 else 32, 32, 4, 3 if nvidia_arch(device) else 2
+        )
+    n, processors = n // (1 + gated), processor_count(device)
+    height = min(max(8, triton.next_power_of_2(rows)), 128)
+    has_wide_tiles = cdiv(n, 64) * cdiv(rows, height) >= 1.3 * processors
+    if rows > 32 and has_wide_tiles:
+        return _tile(span, height, 64, 128 // span, 3, split=False)
+    if rows > 16:
+        if cdiv(n, 32) * cdiv(rows, 32) <= processors and not gated:  # one deep tile for an SM
+            return _tile(span, 32, 32 if span == 128 else 16, min(512 // span, 8), 3 + span // 128)
+        return _tile(min(span, 64), 32, 32, 4, 3)
+    # An SM holds two deep tiles, or three that are shallow.
+    is_deep = cdiv(n, 16) <= 2 * processors
+    if not format.table:
+        return _tile(span, height, 16, min(512 // span, 8), 5 if is_deep and not gated else 3)
+    # A table's shuffles compete with the reading of x, which a wide tile does less of.
+    if has_wide_tiles:
+        return _tile(min(span, 64), height, 64, 4, 3)
+    return _tile(min(span, 64), height, 16, 16 if is_deep and not gated else 8, 3)
 
 
-def unpack_settings(format: Any, k: int) -> dict[str, int]:
+def _tile(
+    span: int, rows: int, block: int, spans: int, stages: int, split: bool = True
+) -> Settings:
+    sizes = {"SPAN": span, "BLOCK_M": rows, "BLOCK_N": block, "SPANS": spans}
+    return {**sizes, "STAGES": stages, "SPLIT": split}
+
+
+def unpack_settings(format: Any) -> Settings:
     return {"SPAN": 16 * format.per_byte, "BLOCK_N": 64 if INTERPRETED else 4, "SPANS": 32}
