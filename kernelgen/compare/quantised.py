@@ -29,16 +29,14 @@ def with_bitsandbytes(load: Load, folder: Path, **settings: Any) -> None:
 
 
 def save(model: Any, folder: Path) -> Path:
-    """Transformers can't reverse its loading of a bitsandbytes checkpoint, and needs none."""
-    model.save_pretrained(
-        folder, save_original_format=not getattr(model, "is_loaded_in_4bit", False)
-    )
+    """Under the model's own names. Transformers can't reverse the loading of every format."""
+    model.save_pretrained(folder, save_original_format=False)
     return folder
 
 
 def with_transformers(load: Load, folder: Path, **settings: Any) -> None:
     with fp8_anywhere():
-        load(quantization_config=FineGrainedFP8Config(**settings)).save_pretrained(folder)
+        save(load(quantization_config=FineGrainedFP8Config(**settings)), folder)
 
 
 @torch.no_grad()
@@ -76,11 +74,10 @@ def with_compressed_tensors(load: Load, folder: Path, inputs: Any = None, **weig
                 layer.weight_zero_point.copy_(zeros)
         compressor = ModelCompressor.from_pretrained_model(model)
         compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
+    compressor.update_config(save(model, folder))
 
 
-_NESTED = {"quant_type": "nf4", "use_double_quant": True}
+_NESTED: dict[str, Any] = {"quant_type": "nf4", "use_double_quant": True}
 _INT4, _FP8 = {"type": "int", "num_bits": 4}, {"type": "float", "num_bits": 8}
 SCHEMES = (
     Scheme("NF4, nested", "nf4", "bitsandbytes", partial(with_bitsandbytes, **_NESTED)),

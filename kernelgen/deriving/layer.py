@@ -72,8 +72,8 @@ class LayerCode:
 
 def op_name(layer: str, forward: ast.FunctionDef) -> str:
     """An op can't have the name of a module that the package has or may gain, or of a variable."""
-    # The mixers' files have names that owners give their ops, such as `gated_norm`. None can clash.
-    files = (path for path in PACKAGE_TEMPLATE.rglob("*") if path.parent.name != "mixer")
+    # These folders' files have names that owners give their ops, such as `fp8`. None can clash.
+    files = (p for p in PACKAGE_TEMPLATE.rglob("*") if p.parent.name not in ("mixer", "quantized"))
     taken = {path.stem for path in files} | {"layers", "opaque", *RESERVED}
     taken |= code.names_read([forward]) | code.names_written([forward])
     return module_name(layer) + "_op" * (module_name(layer) in taken)

@@ -38,5 +38,5 @@ def test_packed_rows():
     compare(21)
 
 
-def test_unpack_weight():
-    compare(300)
+def test_unpack_weights():
+    compare(300)  # the backward pass unpacks

@@ -11,7 +11,7 @@ from kernelgen.templates.package._support.projection import Lora, Projection
 from kernelgen.templates.package.decoder import branch, reference
 from kernelgen.templates.package.decoder.reference import Inputs, Settings
 from kernelgen.templates.package.decoder.rms_norms import RmsNorm
-from kernelgen.templates.package.quantized import fp8, nf4, w4a16
+from kernelgen.templates.package.quantized import fp8, nf4, tuning, w4a16
 from kernelgen.templates.package.quantized.format import ALL_ROWS, on_a_grid, packed
 
 TABLE = tuple(torch.linspace(-1, 1, 16).pow(3).tolist())
@@ -52,9 +52,10 @@ FORMATS = [
 @pytest.mark.parametrize(
     "seed", [*range(7), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(7, 42))]
 )
-def test_any_shape_and_steps_match_the_unpacked_weights(seed):
+def test_any_shape_and_steps_match_the_unpacked_weights(seed, monkeypatch):
+    monkeypatch.setattr(tuning, "SHORT_MATMUL", 0)  # or these small weights would never be unpacked
     draw = Random(seed).choice
-    rows, width = [1, 3, 16, 1, 40, 130][seed % 6], draw([96, 256, 352, 1280])
+    rows, width = [1, 3, 16, 40, 130, 620][seed % 6], draw([96, 256, 352, 1280])
     grad, has_bias, dtype = (
         rows > 16 and draw([0, 1]),
         draw([0, 1]),

@@ -25,7 +25,6 @@ import kernelgen
 from kernelgen.compare.checkpoints import differences, read_checkpoint
 from kernelgen.compare.quantised import (
     dequantised,
-    save,
     with_bitsandbytes,
     with_compressed_tensors,
     with_transformers,
@@ -63,6 +62,9 @@ READ = {
         inputs={**FP8, "strategy": "token", "dynamic": True},
     ),
     "block": partial(with_transformers, weight_block_size=(32, 64)),
+    "block but k": partial(
+        with_transformers, weight_block_size=(32, 32), modules_to_not_convert=["k_proj", "lm_head"]
+    ),
     "block ue8m0": partial(with_transformers, weight_block_size=(32, 32), scale_fmt="ue8m0"),
 }
 UNREAD = {
@@ -141,7 +143,10 @@ def test_it_has_the_dequantised_logits_and_saves_back_bit_for_bit(
         for witness in witnesses:
             assert_near(found, logits(witness, tokens))
     assert is_packed(fused)
-    assert not differences(read_checkpoint(save(fused, tmp_path)), read_checkpoint(case.checkpoint))
+    # Stock can't save a loaded bitsandbytes checkpoint otherwise, and ours have merged experts.
+    is_plain = model != "qwen3_moe" and not getattr(fused, "is_loaded_in_4bit", False)
+    fused.save_pretrained(tmp_path, save_original_format=is_plain)
+    assert not differences(read_checkpoint(tmp_path), read_checkpoint(case.checkpoint))
 
 
 @pytest.mark.parametrize("scheme", MAIN)
@@ -159,23 +164,23 @@ def test_16_bits_are_as_near_as_the_dequantised_model(quantised, scheme):
 
 
 @pytest.mark.parametrize("scheme", MAIN)
-def test_few_tokens_stream_the_bytes_and_more_unpack_one_weight_at_a_time(quantised, scheme):
-    fused = ours(quantised(scheme), HALF)
-    for shape, kernel, count in (
-        ((1, 1), "packed_row", 8),
-        ((16, 1), "packed_rows", 8),
-        ((2, 150), "unpack_weight", 14),
-    ):
-        with launches() as names:
-            logits(fused, torch.ones(shape, dtype=torch.long))
-        assert [name for name in names if "pack" in name or "project" in name] == [kernel] * count
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "kernel"),
+    [(HALF, 1, "packed_row"), (HALF, 16, "packed_rows"), (torch.float32, 5, "unpack_weights")],
+)
+def test_the_kernels_read_the_bytes(quantised, scheme, dtype, tokens, kernel):
+    fused = ours(quantised(scheme), dtype)
+    with launches() as names:
+        logits(fused, torch.ones(tokens, 1, dtype=torch.long))
+    count = 10 if kernel == "unpack_weights" else 8  # cuBLAS takes gate and up one at a time
+    assert [name for name in names if "pack" in name or "project" in name] == [kernel] * count
 
 
 def test_fp8_experts_go_through_the_experts_kernels(quantised):
     fused = ours(quantised("block", "qwen3_moe"))
     with launches() as names:
         logits(fused, TOKENS[:1, :1]), logits(fused)
-    assert (names.count("stream_up"), names.count("multiply_rows")) == (2, 4)
+    assert (names.count("packed_slots"), names.count("multiply_rows")) == (4, 4)
 
 
 @pytest.mark.parametrize(
@@ -191,6 +196,15 @@ def test_generate_replays_a_graph_from_its_first_call(quantised, scheme, model):
     assert not graphing.not_replayed(fused) and is_packed(fused)
     for name, wanted in graphing.generated(dense(case), prompt).items():
         assert_near(found[name], wanted)
+
+
+def test_a_layer_left_in_16_bits_leaves_its_neighbours_read(quantised):
+    case = quantised("block but k")
+    fused = ours(case)
+    with launches() as names:
+        found = logits(fused, TOKENS[:1, :1])
+    assert (names.count("packed_row"), names.count("project_row")) == (10, 2)
+    assert_near(found, logits(dense(case), TOKENS[:1, :1]))
 
 
 @pytest.mark.parametrize("scheme", UNREAD)
@@ -228,11 +242,12 @@ def test_check_catches_a_planted_fault(quantised, tmp_path, file, right, wrong):
     assert found.status == "failed"
 
 
-def test_a_checkpoint_selects_its_own_format(quantised, tmp_path):
-    case = write_default_package(quantised("w4a16").checkpoint, tmp_path / "own")
+@pytest.mark.parametrize(("scheme", "format"), [("nf4", "nf4"), ("fp8 dynamic", "fp8")])
+def test_a_checkpoint_selects_its_own_format(quantised, tmp_path, scheme, format):
+    case = write_default_package(quantised(scheme).checkpoint, tmp_path / "own")
     shipped = {path.stem for path in case.project.glob("torch-ext/*/quantized/*.py")}
     assert not kernelgen.update(case.project, dry_run=True).changed
-    assert "w4a16_kernel" in shipped and not shipped & {"nf4", "fp8"}
+    assert shipped & {"nf4", "w4a16", "fp8"} == {format}
     report = kernelgen.check(
         case.project, model=case.checkpoint, only=["quantized", "real-weights"]
     )

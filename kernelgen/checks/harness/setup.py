@@ -1,6 +1,7 @@
 """The package under check, the machine that it runs on, and the progress of the checks."""
 
 import ast
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -147,6 +148,14 @@ class Setup:
     def replacements(self) -> list[Use]:
         """The entries that replace stock code. A fused loss doesn't, and has a check of its own."""
         return [use for use, layer in self.layers.items() if not adds_loss(layer)]
+
+    @property
+    def readers(self) -> set[str]:
+        """Such as "nf4" or "fp8_experts": each `read_...` that layers.py has from quantized/."""
+        functions = (f for f in vars(self.module.layers).values() if inspect.isfunction(f))
+        return {
+            f.__name__.removeprefix("read_") for f in functions if ".quantized." in f.__module__
+        }
 
     @shared
     def device_code(self) -> dict[Use, DeviceCode]:

@@ -32,30 +32,29 @@ from ..harness.true_sizes import PARTIAL_TWIN
 from ..harness.verdict import Skipped, by_stock, fail_on, failing_as, some, summary
 
 SIZES = ((1, 1), (2, 5))  # in float32 the second is unpacked, and in 16 bits it is streamed
+_EXPERTS = "fp8_experts"
 _UNPACKED = "a layer was unpacked, or its weights were changed."
 _CAUSE = "a format's file in quantized/ reads its bytes or its scales in another order."
 
 
 def run(subject: Subject) -> str:
     subject.models.kernel  # noqa: B018  (its failure is the better message)
-    readers = {name for name in vars(subject.module.layers) if name.startswith("read_")}
-    formats = {name.split("_")[1] for name in readers}
-    if not (schemes := [scheme for scheme in SCHEMES if scheme.format in formats]):
+    readers = subject.readers
+    schemes = [s for s in SCHEMES if s.format in readers or (not s.library and _EXPERTS in readers)]
+    if not schemes:
         return "The package reads no quantised weights."
-    if readers & {f"read_{scheme.format}" for scheme in schemes} == set():  # only experts
-        schemes = [scheme for scheme in schemes if scheme.library is None]
-    if not (at_hand := [scheme for scheme in schemes if _is_installed(scheme)]):
-        raise Skipped(f"It needs {schemes[0].library}: pip install {schemes[0].library}")
-    models = _round(subject)
-    with fp8_anywhere():
-        shares = [_prove(subject, models, scheme, readers) for scheme in at_hand]
-    what = f"Read in place, and saved back: {'; '.join(scheme.name for scheme in at_hand)}"
-    untried = [f" {s.name} needs {s.library}." for s in schemes if s not in at_hand]
-    return subject.proved(summary(what, *shares) + "".join(untried))
-
-
-def _is_installed(scheme: Scheme) -> bool:
-    return not scheme.library or util.find_spec(scheme.library.replace("-", "_")) is not None
+    models, shares, untried = _round(subject), {}, []
+    for scheme in schemes:
+        try:
+            shares[scheme.name] = _prove(subject, models, scheme)
+        except Skipped as obstacle:
+            untried.append(f"{scheme.name}: {obstacle}")
+    subject.step("")
+    proved = f"Read in place, and saved back: {'; '.join(shares)}"
+    detail = [summary(proved, *shares.values())] if shares else []
+    if {s.format for s in schemes if s.name in shares} != {s.format for s in schemes}:
+        raise Skipped(" ".join([*untried, *detail]))
+    return subject.proved(" ".join([*detail, *untried]))
 
 
 def _round(subject: Subject) -> Models:
@@ -73,23 +72,26 @@ def _round(subject: Subject) -> Models:
     return Models(subject, twin)
 
 
-def _prove(subject: Subject, models: Models, scheme: Scheme, readers: set[str]) -> float:
+@fp8_anywhere()
+def _prove(subject: Subject, models: Models, scheme: Scheme) -> float:
+    if scheme.library and not util.find_spec(scheme.library.replace("-", "_")):
+        raise Skipped(f"It needs {scheme.library}: pip install {scheme.library}.")
     subject.step(f"Quantising the twin: {scheme.name}", timed=False)
     folder = Path(tempfile.mkdtemp(dir=subject.scratch))
     is_block_fp8, has_experts = scheme.library is None, bool(experts_in(models.stock))
     options = {}
     if is_block_fp8:
-        options["modules_to_not_convert"] = _not_in_blocks(models.stock, readers)
+        options["modules_to_not_convert"] = _not_in_blocks(models.stock, subject.readers)
     with by_stock():
         scheme.write(models.load_stock, folder, **options)
         dense = dequantised(partial(models.load_stock, folder), scheme.library or "fp8")
     shares = []
     for dtype in (torch.float32, subject.half)[: 2 - has_experts]:  # 16 bits choose other experts
         subject.step(f"Loading {scheme.name} in {dtype_name(dtype)}")
-        kernel = computing_in(models.load(folder, dtype=dtype), dtype)
         stock = (
             None if is_block_fp8 else computing_in(models.load_stock(folder, dtype=dtype), dtype)
         )
+        kernel = computing_in(models.load(folder, dtype=dtype), dtype)
         for batch, tokens in SIZES:
             subject.step(f"{scheme.name}: {batch}x{tokens} tokens, {dtype_name(dtype)}")
             inputs = {name: cast(t, dtype) for name, t in models.inputs(batch, tokens).items()}
@@ -108,7 +110,7 @@ def _not_in_blocks(model: Any, readers: set[str]) -> list[str]:
         path
         for path, module in model.named_modules()
         if module is model.get_output_embeddings()
-        or (path in experts and "read_fp8_experts" not in readers)
+        or (path in experts and _EXPERTS not in readers)
         or any(size % 32 for w in module.parameters(False) if w.ndim > 1 for size in w.shape[-2:])
     ]
 
@@ -136,5 +138,5 @@ def _require_packed(
     found = differences(read_checkpoint(saved), read_checkpoint(folder))
     problems = [f"The saved checkpoint {how} {some(keys)}." for how, keys in found.items()]
     fail_on(problems, _UNPACKED)
-    if not ran & {"packed_row", "unpack_weight", "stream_up", "multiply_rows"}:
+    if not ran & {"packed_row", "unpack_weights", "packed_slots", "multiply_rows"}:
         raise Skipped(f"No kernel read the twin's weights in {scheme.name}.")

@@ -7,7 +7,7 @@ import torch
 
 from ...compare.quantised import dequantised
 from ...compare.whole_model import compare, translate
-from ...compat.quantisers import computing_in
+from ...compat.quantisers import computing_in, fp8_anywhere
 from ...model.feed import find_feed, placed
 from ...plan.formats import stored_in
 from ..harness.subject import Subject
@@ -17,6 +17,7 @@ from ..harness.verdict import Skipped, StockFailed, failing_as, summary
 BYTES_A_PARAMETER = 4 + 4 + 12
 
 
+@fp8_anywhere()
 def run(subject: Subject) -> str:
     checkpoint = subject.source.checkpoint
     if not (subject.options.real_weights and checkpoint):
@@ -37,7 +38,8 @@ def run(subject: Subject) -> str:
     except StockFailed as error:
         raise Skipped(f"The weights of {name} can't be loaded. {error}") from None
     kernel = computing_in(models.load(checkpoint), torch.float32)
-    if stored_in(subject.source.config).formats and getattr(stock, "is_quantized", False):
+    stock = computing_in(stock, torch.float32)
+    if (formats := stored_in(subject.source.config).formats) and subject.readers >= {*formats}:
         # Stock may round the inputs too, so its result is no bound on ours.
         method = stock.config.quantization_config.quant_method
         del stock

@@ -63,6 +63,7 @@ class Launch:
             return None
         pointers: list[Any] = []
         traits: list[Any] = []  # all that Triton specialises on for NVIDIA
+        tensor: Any
         for tensor in tensors:
             if tensor is None:
                 pointers.append(None)

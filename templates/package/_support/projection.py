@@ -62,7 +62,7 @@ class Projection(NamedTuple):
     def dense(self, like: Tensor) -> Tensor:
         """The weight. A packed one is unpacked anew, to the dtype of `like`."""
         packing = self.packing
-        return self.weight if packing is None else packing.format.unpack(packing, like)
+        return self.weight if packing is None else packing.format.unpack([packing], like)
 
     def linear(self, x: Tensor) -> Tensor:
         """From (..., inputs) to (..., outputs), in PyTorch."""
@@ -81,6 +81,13 @@ def projection_of(layer: Any) -> Optional[Projection]:
     if "weight" not in parameters or "bias" not in parameters:  # as in a `DataParallel` replica
         return None
     return Projection(parameters["weight"], parameters["bias"])
+
+
+def stacked(layers: Sequence[Projection], like: Tensor) -> Tensor:
+    """A copy of their `dense` weights, one above the other. Packed ones have the same format."""
+    if packing := layers[0].packing:
+        return packing.format.unpack([layer.packing for layer in layers], like)
+    return torch.cat([layer.weight for layer in layers])
 
 
 def flatten(projections: Iterable[Projection]) -> list[Optional[Tensor]]:

@@ -154,10 +154,10 @@ def is_bare(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
     for weight in state["_parameters"].values():  # a sharded or quantised one has another class
         if weight is not None and type(weight) is not nn.Parameter:
             return False
-    return is_unhooked(module, state, allowed)
+    return runs_only_forward(module, state, allowed)
 
 
-def is_unhooked(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
+def runs_only_forward(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
     before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
     return not (
         state["_backward_hooks"]

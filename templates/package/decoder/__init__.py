@@ -94,18 +94,24 @@ def call(child: Any, around: Around, /, *args: Any, **kwargs: Any) -> Any:
 def project_together(x: Tensor, norm: Any, layers: list[Any]) -> tuple[Tensor, list[int]]:
     """The outputs of `layers` for `norm(x)` side by side, (..., widths), and each one's width."""
     if len(layers) > MOST_LORAS and (len(layers) > MOST_LAYERS or all(map(is_lora, layers))):
-        x = normalize(x, norm)
-        head, widths = project_together(x, None, layers[:MOST_LORAS])
-        tail, others = project_together(x, None, layers[MOST_LORAS:])
-        return torch.cat([head, tail], -1), widths + others
+        return _in_two(normalize(x, norm), layers, MOST_LORAS)
     x, joined = _enter(x, norm)
     weights = _read(layers, x)
     y = _fused(x, joined, _NOTHING, weights)
     if y is not None and weights is not None:
         return y, [layer.outputs() for layer in weights]
     x = _apply(x, joined)
+    are_packed = [layer.packing is not None for layer in weights or ()]
+    if len({*are_packed}) > 1:  # a checkpoint may leave a mixer's small projections in 16 bits
+        return _in_two(x, layers, are_packed.index(not are_packed[0]))
     parts = [layer(x) for layer in layers]
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0], [part.shape[-1] for part in parts]
+
+
+def _in_two(x: Tensor, layers: list[Any], cut: int) -> tuple[Tensor, list[int]]:
+    head, widths = project_together(x, None, layers[:cut])
+    tail, others = project_together(x, None, layers[cut:])
+    return torch.cat([head, tail], -1), widths + others
 
 
 def normalize(x: Tensor, norm: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._support import backend
 from .._support.projection import READERS, Lora, Projection, projection_of
 from .._support.runtime import fall_back
-from .._support.stock import Stock, has_own_code, is_bare, is_stock, is_unhooked
+from .._support.stock import Stock, has_own_code, is_bare, is_stock, runs_only_forward
 from .._support.stock_code import fingerprint, home_of
 
 _LORAS = {  # PEFT's classes, and the `fingerprint` of their forward in 0.18 to 0.22
@@ -51,7 +51,7 @@ def _read_base(layer: Any, x: Tensor) -> Optional[Projection]:
         return None
     # Without tensor cores, only one row is faster here than in the library's own kernel.
     is_fast = x.numel() == x.shape[-1] or backend.has_tensor_cores(x.get_device())
-    return read(layer, x) if is_fast and is_unhooked(layer, layer.__dict__) else None
+    return read(layer, x) if is_fast and runs_only_forward(layer, layer.__dict__) else None
 
 
 def _read_lora(layer: Any, x: Tensor) -> Optional[Projection]:

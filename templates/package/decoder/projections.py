@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._support import backend
-from .._support.projection import Lora, Packing, Projection
+from .._support.projection import Lora, Packing, Projection, stacked
 from ..mlp.projection import Steps, fused_projection
 
 if backend.AVAILABLE:
@@ -68,8 +68,8 @@ def _through_weights(dy: Tensor, layers: Layers) -> Tensor:
     first, *others = layers
     if not others:
         return dy.mm(first.dense(dy))
-    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * layers[0].inputs(), len(layers)):
-        return dy.mm(torch.cat([layer.dense(dy) for layer in layers]))
+    if tuning.wants_one_matmul(dy.shape[0], dy.shape[1] * layers[0].inputs(), layers):
+        return dy.mm(stacked(layers, dy))
     part, *parts = dy.split_with_sizes([layer.outputs() for layer in layers], 1)
     dx = part.mm(first.dense(dy))
     for part, layer in zip(parts, others):

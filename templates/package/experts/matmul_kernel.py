@@ -4,7 +4,7 @@ An operand is a pointer, or on Hopper a descriptor whose tiles the copy engine m
 """
 
 import functools
-from typing import Optional
+from typing import Any, Optional
 
 import torch
 import triton
@@ -17,7 +17,6 @@ from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, unpair, within
 from .gates import Gate, constants
-from .layout import Layout, layout_of, scales_of
 from .sort_kernel import Order
 
 
@@ -103,12 +102,10 @@ def multiply_rows(
                 right = right.reshape(BLOCK_N, BLOCK_K).T
             else:
                 right = weight.load([expert, n * BLOCK_N, first]).reshape(BLOCK_N, BLOCK_K).T
-            if scales_ptr is None:
-                total = tl.dot(left, right, total, input_precision=PRECISION)
-            else:  # a step's inputs share a scale
+            if scales_ptr is not None:  # FP8. A step's inputs share a scale
                 scales = SCALES((weight, scales_ptr), expert * N + column, first, 0, exists, PACKED)
-                right = VALUES(right, None, PACKED).to(left.dtype)
-                total += tl.dot(left, right, input_precision=PRECISION) * scales[None, :]
+                right = (VALUES(right, None, PACKED) * scales[None, :]).to(left.dtype)
+            total = tl.dot(left, right, total, input_precision=PRECISION)
 
         if bias_ptr is not None:
             total += tl.load(bias_ptr + expert * N + column, exists, other=0.0).to(tl.float32)[
@@ -183,16 +180,20 @@ def multiply(
     *,
     gather: bool = False,
 ) -> Tensor:
-    """From sorted rows, (rows, inputs), through their experts' weights to (rows, outputs)."""
+    """From sorted rows, (rows, inputs), through their experts' weights to (rows, outputs).
+
+    A layer in FP8 has a `packing`, and its bytes as its `weight`.
+    """
     weight, bias = layer.weight, layer.bias
     n, pairing = layer.outputs(), gate.pairing if gate else None
     y = x.new_empty((len(order.slots), n // 2 if pairing else n))
     aligned = weight.data_ptr() % 16 == x.data_ptr() % 16 == 0
-    variant = gate, gather * order.top_k, order.block, x.dtype, aligned
-    launch, resident = _rows_launch(layout_of(layer), *variant)
+    format, (_, scales) = layer.packing or (None, (None, None))
+    variant = gate, gather * order.top_k, order.block, x.dtype, x.get_device(), aligned
+    launch, resident = _rows_launch(weight.shape, weight.stride(), format, *variant)
     tile = launch.settings
     block_m, block_n, block_k = tile["BLOCK_M"], tile["BLOCK_N"], tile["BLOCK_K"]
-    operands: list[Operand] = [x, weight, scales_of(layer), bias, y, saved]
+    operands: list[Operand] = [x, weight, scales, bias, y, saved]
     operands += order.slots, order.owners, order.bounds
     if tile["X_TILES"]:
         operands[0] = TensorDescriptor.from_tensor(x, [block_m, block_k])
@@ -229,24 +230,29 @@ def _weight_tiles(weight: Tensor, pairing: Optional[str], block_n: int, block_k:
 
 @functools.cache
 def _rows_launch(
-    layout: Layout,
+    shape: tuple[int, int, int],
+    strides: tuple[int, int, int],
+    format: Any,
     gate: Optional[Gate],
     gather: int,
     block: int,
     dtype: torch.dtype,
+    device: int,
     aligned: bool,
 ) -> tuple[Launch, Optional[int]]:
-    (_, n, k), strides, format, device = layout
+    _, n, k = shape
     pairing = gate.pairing if gate else None
     dense = strides == (n * k, k, 1) or (strides == (n * k, 1, n) and pairing != "halves")
     describable = aligned and dense and n % 8 == k % 8 == 0  # rows start on 16 bytes
     tile = dict(tuning.rows_settings(block, bool(gather), describable, dtype, device))
+    unpacking = dict.fromkeys(["PACKED", "VALUES", "SCALES"])
     if format is not None:
         tile = tuning.fp8_rows_settings(block, format.group, dtype, device)
+        unpacking = format.constants(k, 1, device)
     resident = tile.pop("resident", None)
     steps = constants(gate) if gate else {"GATE": None, "SETTINGS": None, "PAIRING": None}
-    sizes = {**layout.constants(), "GATHER": gather, "BLOCK_M": block}
-    return Launch(multiply_rows, **sizes, **steps, **tile), resident
+    layout = {"SHAPE": tuple(shape), "STRIDES": strides, "GATHER": gather, "BLOCK_M": block}
+    return Launch(multiply_rows, **layout, **unpacking, **steps, **tile), resident
 
 
 @functools.cache

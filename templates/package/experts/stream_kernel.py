@@ -11,27 +11,7 @@ from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, within
 from .gates import Gate, constants
-from .layout import Layout, layout_of, scales_of
 from .sort_kernel import chosen
-
-
-@triton.jit
-def load_weights(
-    pointers: tl.tensor,
-    mask: tl.tensor,
-    scales_ptr: tl.tensor,
-    row: tl.tensor,
-    k: tl.tensor,
-    PACKED: tl.constexpr,
-    VALUES: tl.constexpr,
-    SCALES: tl.constexpr,
-) -> tl.tensor:
-    """If they are FP8, `row` and `k` are their places among all the experts' rows."""
-    weights = tl.load(pointers, mask, other=0.0)
-    if scales_ptr is not None:
-        scales = SCALES((pointers, scales_ptr), row, 0, k, mask, PACKED)
-        weights = VALUES(weights, None, PACKED).to(tl.float32) * scales
-    return weights
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -39,15 +19,11 @@ def stream_up(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     slots: int,
     SHAPE: tl.constexpr,
     STRIDES: tl.constexpr,
-    PACKED: tl.constexpr,
-    VALUES: tl.constexpr,
-    SCALES: tl.constexpr,
     TOP_K: tl.constexpr,
     GATE: tl.constexpr,
     SETTINGS: tl.constexpr,
@@ -71,24 +47,14 @@ def stream_up(
             + expert.to(tl.int64) * STRIDES[0]
             + strided(gate_row, SHAPE[1], STRIDES[1])[:, None]
         )
-        row = (expert * SHAPE[1] + gate_row)[:, None]
         gates = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
         ups = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
         for first in range(0, K, BLOCK_K):
             k = first + tl.arange(0, BLOCK_K)[None, :]
             mask = exists[:, None] & within(k, K, BLOCK_K)
-            gate_weight = load_weights(rows + k, mask, scales_ptr, row, k, PACKED, VALUES, SCALES)
+            gate_weight = tl.load(rows + k, mask, other=0.0)
             if PAIRING is not None:
-                up_weight = load_weights(
-                    rows + TO_UP * STRIDES[1] + k,
-                    mask,
-                    scales_ptr,
-                    row + TO_UP,
-                    k,
-                    PACKED,
-                    VALUES,
-                    SCALES,
-                )
+                up_weight = tl.load(rows + TO_UP * STRIDES[1] + k, mask, other=0.0)
             x = tl.load(x_ptr + slot // TOP_K * K + k, within(k, K, BLOCK_K), other=0.0)
             gates += x.to(tl.float32) * gate_weight.to(tl.float32)
             if PAIRING is not None:
@@ -109,15 +75,11 @@ def stream_down(
     index_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
     tokens: int,
     SHAPE: tl.constexpr,
     STRIDES: tl.constexpr,
-    PACKED: tl.constexpr,
-    VALUES: tl.constexpr,
-    SCALES: tl.constexpr,
     TOP_K: tl.constexpr,
     CHOICES: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -138,8 +100,7 @@ def stream_down(
     products = tl.zeros((BLOCK_N, CHOICES, BLOCK_K), tl.float32)
     for first in range(0, K, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)[None, None, :]
-        mask, row = wanted & within(k, K, BLOCK_K), expert * N + n[:, None, None]
-        weight = load_weights(rows + k, mask, scales_ptr, row, k, PACKED, VALUES, SCALES)
+        weight = tl.load(rows + k, wanted & within(k, K, BLOCK_K), other=0.0)
         hidden = tl.load(hidden_ptr + slot * K + k, here & within(k, K, BLOCK_K), other=0.0)
         products += hidden.to(tl.float32) * weight.to(tl.float32)
     each = tl.sum(products, 2, keep_dims=True)
@@ -159,23 +120,23 @@ def forward(
     """The weights' rows are contiguous."""
     (tokens, top_k), (_, outer, inner) = index.shape, down.weight.shape
     hidden, y = x.new_empty((tokens * top_k, inner)), x.new_empty((tokens, outer))
-    first = _up_launch(layout_of(up), top_k, gate)
-    second = _down_launch(layout_of(down), top_k)
+    first = _up_launch(up.weight.shape, up.weight.stride(), top_k, gate)
+    second = _down_launch(down.weight.shape, down.weight.stride(), top_k)
     programs = len(hidden) * cdiv(inner, first.settings["BLOCK_N"])
-    first(programs, (x, index, up.weight, scales_of(up), up.bias, hidden), len(hidden))
+    first(programs, (x, index, up.weight, up.bias, hidden), len(hidden))
     programs = tokens * cdiv(outer, second.settings["BLOCK_N"])
-    second(programs, (hidden, index, shares, down.weight, scales_of(down), down.bias, y), tokens)
+    second(programs, (hidden, index, shares, down.weight, down.bias, y), tokens)
     return y
 
 
 @functools.cache
-def _up_launch(layout: Layout, top_k: int, gate: Gate) -> Launch:
-    tile = tuning.stream_up_settings(layout.shape[2], layout.format is not None)
-    return Launch(stream_up, TOP_K=top_k, **layout.constants(), **constants(gate), **tile)
+def _up_launch(shape: tuple[int, ...], strides: tuple[int, ...], top_k: int, gate: Gate) -> Launch:
+    sizes = {"SHAPE": tuple(shape), "STRIDES": strides, "TOP_K": top_k}
+    return Launch(stream_up, **sizes, **constants(gate), **tuning.stream_up_settings(shape[2]))
 
 
 @functools.cache
-def _down_launch(layout: Layout, top_k: int) -> Launch:
+def _down_launch(shape: tuple[int, ...], strides: tuple[int, ...], top_k: int) -> Launch:
     choices = triton.next_power_of_2(top_k)
-    tile = tuning.stream_down_settings(layout.shape[2], choices, layout.format is not None)
-    return Launch(stream_down, TOP_K=top_k, CHOICES=choices, **layout.constants(), **tile)
+    sizes = {"SHAPE": tuple(shape), "STRIDES": strides, "TOP_K": top_k, "CHOICES": choices}
+    return Launch(stream_down, **sizes, **tuning.stream_down_settings(shape[2], choices))

@@ -40,7 +40,7 @@ def block_rows(slots: int, experts: int, dtype: torch.dtype) -> int:
     return block if dtype.itemsize == 2 or INTERPRETED else min(block, 64)
 
 
-def stream_up_settings(k: int, is_fp8: bool) -> Settings:
+def stream_up_settings(k: int) -> Settings:
     if INTERPRETED:  # the interpreter's time grows with the number of programs
         return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16}
     if k % 2048 == 0:
@@ -48,7 +48,7 @@ def stream_up_settings(k: int, is_fp8: bool) -> Settings:
     return {"BLOCK_N": 2, "BLOCK_K": min(1024, triton.next_power_of_2(k)), "num_warps": 4}
 
 
-def stream_down_settings(k: int, choices: int, is_fp8: bool) -> Settings:
+def stream_down_settings(k: int, choices: int) -> Settings:
     if INTERPRETED:
         return {"BLOCK_N": 64, "BLOCK_K": max(256 // choices, 8), "num_warps": 16}
     block = max(min(k & -k, 2048 // choices), 128)  # a block that divides k needs no mask
@@ -73,8 +73,10 @@ def rows_settings(
 
 def fp8_rows_settings(block: int, group: int, dtype: torch.dtype, device: int) -> Settings:
     """A step takes no more than `group` inputs, which share a scale."""
-    tile = rows_settings(min(block, 64), True, False, dtype, device)
-    return {**tile, "BLOCK_K": math.gcd(tile["BLOCK_K"], group), "num_warps": 4 + 4 * (block > 64)}
+    tile = rows_settings(block, True, False, dtype, device)
+    if block == 128 and _is_tuned(dtype, device):  # two programs share an SM, as one unpacks
+        tile.update(BLOCK_N=128, num_warps=4, num_stages=3)
+    return {**tile, "BLOCK_K": math.gcd(tile["BLOCK_K"], group)}
 
 
 def outer_settings(block: int, m: int, n: int, dtype: torch.dtype, device: int) -> Settings:

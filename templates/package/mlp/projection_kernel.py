@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._support.launch import Launch, are_aligned, cdiv, processor_count
-from .._support.projection import ABSENT, Projection, flatten
+from .._support.projection import ABSENT, Projection, flatten, stacked
 from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
 from .low_rank import factors_of, panels_of, ranks_of
@@ -37,16 +37,17 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
     """
     activation, gated, _, _, _, residual, gain = steps
     k = x.shape[-1]
-    rows, is_packed = x.numel() // k, layers[0].packing is not None
-    if rows > 1 and gated and x.element_size() == 2 and not is_packed:
+    rows, packing = x.numel() // k, layers[0].packing
+    if packing and (y := packing.format.multiply(x, layers, steps, None)) is not None:
+        return y
+    if rows > 1 and gated and x.element_size() == 2:
         n = sum(_sizes(layers)) // 2
         if tuning.fills_the_card(rows, n, k, x.get_device()):
-            return _persistent(x, layers, activation, n)
+            return _persistent(x, _unpacked(x, layers), activation, n)
     # `project_tiles` gains where cuBLAS would take several calls.
     takes_calls = residual is not None or activation is not None or len(layers) > 1
     wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
-    may_fit = rows <= tuning.FEW_ROWS or wants_tiles or is_packed
-    if may_fit and (results := in_one_launch(x, layers, steps)):
+    if (rows <= tuning.FEW_ROWS or wants_tiles) and (results := in_one_launch(x, layers, steps)):
         return results[0]
     if residual is not None:
         return _added(x, layers[0], residual, gain)
@@ -70,9 +71,9 @@ def in_one_launch(
 
     If a layer has a LoRA, `low` is what its A gives: see `low_rank.py`.
     """
-    if packing := layers[0].packing:
-        y = None if keeps_wide else packing.format.multiply(x, layers, steps, low)
-        return None if y is None else (y, None)
+    packing = None if keeps_wide else layers[0].packing
+    if packing and (y := packing.format.multiply(x, layers, steps, low)) is not None:
+        return y, None
     activation, gated, scale, eps, offset, residual, gain = steps
     *leading, k = x.shape
     rows, sizes = x.numel() // k, _sizes(layers)
@@ -84,10 +85,11 @@ def in_one_launch(
     if not plan:
         return None
     launch, programs, outputs = plan
-    if launch.kernel is not project_tiles:
-        if keeps_wide:
-            return None
-    elif gated and not are_aligned([layer.weight for layer in layers]):
+    is_tiled = launch.kernel is project_tiles
+    if keeps_wide and not is_tiled:
+        return None
+    layers = _unpacked(x, layers)
+    if is_tiled and gated and not are_aligned([layer.weight for layer in layers]):
         return None
 
     y = x.new_empty(*leading, outputs) if residual is None else torch.empty_like(residual)
@@ -105,6 +107,14 @@ def _sizes(layers: Layers) -> tuple[int, ...]:
     return tuple([layer.outputs() for layer in layers])
 
 
+def _unpacked(x: Tensor, layers: Layers) -> Layers:
+    if layers[0].packing is None:
+        return layers
+    whole = stacked(layers, x)
+    weights = whole.split_with_sizes(_sizes(layers)) if len(layers) > 1 else [whole]
+    return [Projection(weight, layer.bias, layer.lora) for weight, layer in zip(weights, layers)]
+
+
 def _added(x: Tensor, layer: Projection, residual: Tensor, gain: float) -> Tensor:
     """`residual + gain * layer(x)`. cuBLAS's epilogue can add the bias or the residual."""
     if layer.bias is not None or residual.dtype != x.dtype or is_dispatch_observed():
@@ -120,10 +130,9 @@ def side_by_side(x: Tensor, layers: Layers) -> Tensor:
     if len(layers) == 1:
         return layers[0].linear(x)
     k, sizes = x.shape[-1], _sizes(layers)
-    if tuning.wants_one_matmul(x.numel() // k, sum(sizes) * k, len(layers)):
-        weights, biases = zip(*[(layer.dense(x), layer.bias) for layer in layers])
-        bias = None if biases[0] is None else torch.cat(biases)
-        return Projection(torch.cat(weights), bias).linear(x)
+    if tuning.wants_one_matmul(x.numel() // k, sum(sizes) * k, layers):
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        return Projection(stacked(layers, x), bias).linear(x)
     if is_dispatch_observed():
         return torch.cat([layer.linear(x) for layer in layers], -1)
     flat, y = x.view(-1, k), x.new_empty(*x.shape[:-1], sum(sizes))
@@ -188,10 +197,14 @@ def plan_for(
 ) -> Plan:
     settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
     sizes = (sum(sizes) // 2,) if gated else sizes
-    *starts, n = accumulate(sizes, initial=0)
-    *first_tiles, tiles = accumulate((cdiv(size, settings["BLOCK_N"]) for size in sizes), initial=0)
-    layers = SideBySide(sizes, tuple(starts), tuple(first_tiles), tiles)
-    return Plan(_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), tiles, n)
+    layers, n = in_tiles(sizes, settings["BLOCK_N"]), sum(sizes)
+    return Plan(_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), layers.tiles, n)
+
+
+def in_tiles(sizes: tuple[int, ...], block: int) -> SideBySide:
+    *starts, _ = accumulate(sizes, initial=0)
+    *first_tiles, tiles = accumulate((cdiv(size, block) for size in sizes), initial=0)
+    return SideBySide(sizes, tuple(starts), tuple(first_tiles), tiles)
 
 
 @functools.cache

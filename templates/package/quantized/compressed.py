@@ -57,7 +57,9 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.read()
-        has_no_kernels = is_switched_off(vars(self)) or (input.is_cpu and not backend.INTERPRETED)
+        has_no_kernels = is_switched_off(self.__dict__) or (
+            input.is_cpu and not backend.INTERPRETED
+        )
         if layer is None or has_no_kernels:  # one unpacking is then faster than one at each call
             own_forward = self._unpacking.forwards[self]
             self._unpacking.run()

@@ -33,10 +33,10 @@ class Format(NamedTuple):
     ) -> Optional[Tensor]:
         return kernel.multiply(x, layers, steps, low)
 
-    def unpack(self, packing: Packing, like: Tensor) -> Tensor:
+    def unpack(self, packings: Sequence[Packing], like: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or not use_kernel(like):
-            return self.reference(packing).to(like.dtype)
-        return kernel.unpack(packing, like)
+            return torch.cat([self.reference(packing).to(like.dtype) for packing in packings])
+        return kernel.unpack(packings, like)
 
     def constants(self, k: int, span: int, device: int) -> dict[str, Any]:
         """The arguments that put this format in a kernel, for a weight with `k` inputs."""
@@ -49,16 +49,19 @@ def packed(format: Format, bias: Optional[Tensor], *tensors: Tensor) -> Optional
     """The layer, if the kernels can read these tensors. The first holds the bytes."""
     packing = Packing(format, tensors)
     *_, n, k = packing.shape()
-    if k % SPAN or format.group % SPAN or not 0 < n * k < 2**31:
+    if k % SPAN or format.group % SPAN or not 0 < n * k < 2**30:
         return None
-    if not all(type(tensor) in PLAIN and tensor.is_contiguous() for tensor in tensors):
-        return None
-    return Projection(None, bias, None, packing) if bias is None or type(bias) in PLAIN else None
+    is_plain = _are_plain(tensors) and (bias is None or type(bias) in PLAIN)
+    return Projection(None, bias, None, packing) if is_plain else None
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    return all(type(tensor) in PLAIN and tensor.is_contiguous() for tensor in tensors)
 
 
 def on_a_grid(format: Format, bias: Any, weight: Tensor, scales: Tensor) -> Optional[Projection]:
     """`packed`, with one scale for each block of `format.rows` by `format.group`."""
-    if not weight.is_contiguous():
+    if not _are_plain([weight]):
         return None
     weight, scales = weight.view(torch.uint8), scales.detach()
     rows, k = weight.shape[:-1].numel(), weight.shape[-1] * format.per_byte

@@ -23,7 +23,8 @@ from ..experts.gates import Gate
 from .fp8 import fp8_layer
 
 if backend.AVAILABLE:
-    from ..experts import kernel
+    from ..experts import kernel, tuning
+    from . import experts_kernel
 
 
 def read_fp8_experts(block: nn.Module, path: str) -> None:
@@ -44,7 +45,8 @@ class FusedFP8Experts(FP8Experts, LayoutBase):
         if self._may_read(*tensors):
             up = self._read("gate_up_proj" if self.has_gate else "up_proj")
             if up and (down := self._read("down_proj")):
-                return kernel.forward(*map(Tensor.contiguous, tensors), up, down, self.kernel_gate)
+                body = experts_kernel if tuning.streams(top_k_index, up, down) else kernel
+                return body.forward(*map(Tensor.contiguous, tensors), up, down, self.kernel_gate)
         return super().forward(*tensors)
 
     def _may_read(self, x: Tensor, index: Tensor, shares: Tensor) -> bool:

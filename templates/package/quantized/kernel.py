@@ -10,10 +10,10 @@ from torch import Tensor
 from .._support.launch import Launch, cdiv
 from .._support.projection import Packing
 from ..mlp.low_rank import ranks_of
-from ..mlp.projection_kernel import Plan, plan_for
+from ..mlp.projection_kernel import Plan, in_tiles, plan_for
 from ..mlp.reference import Steps
 from . import tuning
-from .matmul_kernels import packed_row, packed_rows, unpack_weight
+from .matmul_kernels import packed_row, packed_rows, unpack_weights
 
 
 def multiply(x: Tensor, layers: Sequence[Any], steps: Steps, low: Any) -> Optional[Tensor]:
@@ -36,12 +36,12 @@ def multiply(x: Tensor, layers: Sequence[Any], steps: Steps, low: Any) -> Option
     return y
 
 
-def unpack(packing: Packing, like: Tensor) -> Tensor:
-    """The weight, (outputs, inputs), in the dtype of `like`."""
-    n, k = packing.shape()
-    launch, programs = _unpacking(packing.format, n, k, like.get_device())
-    weight = like.new_empty(n, k)
-    launch(programs, (weight, packing.tensors))
+def unpack(packings: Sequence[Packing], like: Tensor) -> Tensor:
+    """The weights one above the other, (outputs, inputs), in the dtype of `like`."""
+    sizes, k = tuple([packing.shape()[0] for packing in packings]), packings[0].shape()[1]
+    launch, programs = _unpacking(packings[0].format, sizes, k, like.get_device())
+    weight = like.new_empty(sum(sizes), k)
+    launch(programs, (weight, tuple([packing.tensors for packing in packings])))
     return weight
 
 
@@ -72,7 +72,8 @@ def _plan(
 
 
 @functools.cache
-def _unpacking(format: Any, n: int, k: int, device: int) -> tuple[Launch, int]:
+def _unpacking(format: Any, sizes: tuple[int, ...], k: int, device: int) -> tuple[Launch, int]:
     tile = _constants(format, k, device, tuning.unpack_settings(format))
+    layers = in_tiles(sizes, tile["BLOCK_N"])
     across = cdiv(k, tile["SPANS"] * tile["PACKED"].SPAN)
-    return Launch(unpack_weight, N=n, **tile), across * cdiv(n, tile["BLOCK_N"])
+    return Launch(unpack_weights, LAYERS=layers, **tile), across * layers.tiles

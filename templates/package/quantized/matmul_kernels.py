@@ -10,18 +10,7 @@ import triton.language as tl
 from .._support.launch import take_turn
 from ..mlp.low_rank import load_for_row
 from ..mlp.matmul_kernels import choose, finish, finish_rows, locate_outputs
-from .tile_kernel import load_spans
-
-
-@triton.jit
-def load_inputs(ptr: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """From (spans, 1) pointers to (spans, SPAN). Loaded in pieces, a span stays in a thread."""
-    if SPAN <= 8:
-        return tl.load(ptr + tl.arange(0, SPAN), mask, other=0.0).to(tl.float32)
-    else:
-        head = load_inputs(ptr, mask, SPAN // 2)
-        tail = load_inputs(ptr + SPAN // 2, mask, SPAN // 2)
-        return tl.join(head, tail).permute(0, 2, 1).reshape(ptr.shape[0], SPAN)
+from .tile_kernel import load_inputs, load_spans
 
 
 @triton.jit
@@ -64,7 +53,7 @@ def packed_row(
         if GATED:
             up_low, up_b = load_for_row(low_ptr, factors, N + corner, BLOCK_N, PANELS)
     y = tl.zeros((BLOCK_N, SPANS), tl.float32)
-    up, squares = tl.zeros_like(y), tl.zeros((SPANS,), tl.float32)
+    up, squares = tl.zeros_like(y), tl.zeros((1, SPANS), tl.float32)
     for first in range(0, ROW, SPANS):
         values, scales = load_spans(
             weight, corner, outputs, first, BLOCK_N, SPANS, PACKED, VALUES, SCALES
@@ -73,14 +62,11 @@ def packed_row(
             up_values, up_scales = load_spans(
                 up_weight, TO_UP + corner, TO_UP + N, first, BLOCK_N, SPANS, PACKED, VALUES, SCALES
             )
-        span = first + tl.arange(0, SPANS)[:, None]
-        inside = (span < ROW) | (ROW % SPANS == 0)
-        x = load_inputs(x_ptr + span * PACKED.SPAN, inside, PACKED.SPAN)
+        x = load_inputs(x_ptr, first, SPANS, PACKED)
         if scale_ptr is not None:
-            squares += tl.sum(x * x, 1)
-            scale = load_inputs(scale_ptr + span * PACKED.SPAN, inside, PACKED.SPAN)
+            squares += tl.sum(x * x, 2)
+            scale = load_inputs(scale_ptr, first, SPANS, PACKED)
             x *= scale if OFFSET == 0 else OFFSET + scale
-        x = x.reshape(1, SPANS, PACKED.SPAN)
         y += tl.sum(values * x, 2) * scales
         if GATED:
             up += tl.sum(up_values * x, 2) * up_scales
@@ -179,22 +165,26 @@ def packed_rows(
 
 
 @triton.jit
-def unpack_weight(
+def unpack_weights(
     y_ptr: tl.tensor,
-    weight: tl.tuple,
-    N: tl.constexpr,
+    weights: tl.tuple,
+    LAYERS: tl.constexpr,
     PACKED: tl.constexpr,
     VALUES: tl.constexpr,
     SCALES: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SPANS: tl.constexpr,
 ) -> None:
-    """Into `y`, (N, K)."""
+    """One above the other in `y`, (outputs, K)."""
     WIDTH: tl.constexpr = SPANS * PACKED.SPAN
     ACROSS: tl.constexpr = (PACKED.K + WIDTH - 1) // WIDTH
-    corner, first = tl.program_id(0) // ACROSS * BLOCK_N, tl.program_id(0) % ACROSS * SPANS
-    values, scales = load_spans(weight, corner, N, first, BLOCK_N, SPANS, PACKED, VALUES, SCALES)
+    tile, first = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * SPANS
+    corner, outputs, start = locate_outputs(tile, LAYERS, BLOCK_N)
+    weight = choose(tile, weights, LAYERS)
+    values, scales = load_spans(
+        weight, corner, outputs, first, BLOCK_N, SPANS, PACKED, VALUES, SCALES
+    )
     y = (values * scales[:, :, None]).to(y_ptr.dtype.element_ty).reshape(BLOCK_N, WIDTH)
     n = corner + tl.arange(0, BLOCK_N)[:, None]
     k = first * PACKED.SPAN + tl.arange(0, WIDTH)[None, :]
-    tl.store(y_ptr + n * PACKED.K + k, y, mask=(n < N) & (k < PACKED.K))
+    tl.store(y_ptr + (start + n) * PACKED.K + k, y, mask=(n < outputs) & (k < PACKED.K))

@@ -35,7 +35,7 @@ def _read(layer: Any, x: Tensor) -> Optional[Projection]:
     with torch._C.DisableTorchFunctionSubclass():
         if state.shape != (n, k) or weight.nbytes * 2 != n * k or k % 2:  # such as FSDP's shard
             return None
-        tensors = weight.view(torch.uint8).view(n, k // 2), state.absmax, state.code
+        tensors: tuple = weight.view(torch.uint8).view(n, k // 2), state.absmax, state.code
     if state.nested:
         if state.state2.blocksize != _NESTED_GROUP or state.absmax.numel() % 4:
             return None

@@ -51,19 +51,13 @@ def scales(
     if len(weight) == 3:
         return tl.load(weight[1] + group, mask, other=0.0)
     else:
-        if len(ahead.shape) == 2 and PACKED.GROUP == PACKED.SPAN and ROW % 4 + SPANS % 4 == 0:
-            fourth = first + 4 * tl.arange(0, SPANS // 4)[None, :]  # each word is loaded once
-            group, inside = n * ROW + fourth, (fourth < ROW) | (ROW % SPANS == 0)
-            words = tl.load(weight[1] + (group >> 2), inside, other=0)
-            outer = tl.load(weight[3] + (group >> 8), inside, other=0.0)
-            index = in_turn(words, words >> 8, words >> 16, words >> 24)
-            outer = in_turn(outer, outer, outer, outer)
+        IS_WHOLE: tl.constexpr = SPANS % 4 == 0 and ROW // SPANS * SPANS == ROW
+        if len(ahead.shape) == 2 and PACKED.GROUP == PACKED.SPAN and IS_WHOLE:
+            start = n * ROW + first  # a row's scales are whole words, under one scale
+            words = tl.load(weight[1] + (start >> 2) + tl.arange(0, SPANS // 4)[None, :])
+            even, odd = tl.interleave(words, words >> 16), tl.interleave(words >> 8, words >> 24)
+            index, outer = tl.interleave(even, odd), tl.load(weight[3] + (start >> 8))
         else:
             index = tl.load(weight[1] + (group >> 2), mask, other=0) >> (group & 3) * 8
             outer = tl.load(weight[3] + (group >> 8), mask, other=0.0)
         return tl.load(weight[4] + (index & 255)) * outer + tl.load(weight[5])
-
-
-@triton.jit
-def in_turn(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))

@@ -58,6 +58,28 @@ def load_spans(
 
 
 @triton.jit
+def load_inputs(
+    ptr: tl.tensor, first: tl.tensor, SPANS: tl.constexpr, PACKED: tl.constexpr
+) -> tl.tensor:
+    """One row's, from span `first`, as float32 (1, SPANS, SPAN)."""
+    ROW: tl.constexpr = PACKED.K // PACKED.SPAN
+    span = first + tl.arange(0, SPANS)[:, None]
+    x = in_pieces(ptr + span * PACKED.SPAN, (span < ROW) | (ROW % SPANS == 0), PACKED.SPAN)
+    return x.reshape(1, SPANS, PACKED.SPAN)
+
+
+@triton.jit
+def in_pieces(ptr: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """One load would spread a span over several threads, but its weights are all in one."""
+    if WIDTH <= 8:
+        return tl.load(ptr + tl.arange(0, WIDTH), mask, other=0.0).to(tl.float32)
+    else:
+        head = in_pieces(ptr, mask, WIDTH // 2)
+        tail = in_pieces(ptr + WIDTH // 2, mask, WIDTH // 2)
+        return tl.join(head, tail).permute(0, 2, 1).reshape(ptr.shape[0], WIDTH)
+
+
+@triton.jit
 def scales_on_a_grid(
     weight: tl.tuple,
     n: tl.tensor,

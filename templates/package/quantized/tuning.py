@@ -37,6 +37,14 @@ def row_settings(format: Any, n: int, k: int) -> Settings:
     return {"SPAN": span, "BLOCK_N": block, "SPANS": 32 * warps, "num_warps": warps}
 
 
+def slot_settings(k: int, is_up: bool) -> Settings:
+    """For FP8 experts."""
+    if INTERPRETED:
+        return {"SPAN": 16, "BLOCK_N": 64, "SPANS": 32}
+    warps = min(4, triton.next_power_of_2(cdiv(k, 512)))
+    return {"SPAN": 16, "BLOCK_N": 2 if is_up else 4, "SPANS": 32 * warps, "num_warps": warps}
+
+
 def rows_settings(format: Any, rows: int, n: int, k: int, gated: bool, device: int) -> Settings:
     span = math.gcd(k, format.group, 128)
     if INTERPRETED:
@@ -51,17 +59,20 @@ def rows_settings(format: Any, rows: int, n: int, k: int, gated: bool, device: i
     if rows > 32 and has_wide_tiles:
         return _tile(span, height, 64, 128 // span, 3, split=False)
     if rows > 16:
-        if cdiv(n, 32) * cdiv(rows, 32) <= processors and not gated:  # one deep tile for an SM
+        each = 3 if gated else cdiv(cdiv(n, 32) * cdiv(rows, 32), processors)  # tiles for an SM
+        if each == 1:
             return _tile(span, 32, 32 if span == 128 else 16, min(512 // span, 8), 3 + span // 128)
-        return _tile(min(span, 64), 32, 32, 4, 3)
+        return _tile(
+            min(span, 64), 64 if each > 3 and rows > 32 else 32, 32, 4, 5 if each == 2 else 3
+        )
     # An SM holds two deep tiles, or three that are shallow.
     is_deep = cdiv(n, 16) <= 2 * processors
     if not format.table:
         return _tile(span, height, 16, min(512 // span, 8), 5 if is_deep and not gated else 3)
     # A table's shuffles compete with the reading of x, which a wide tile does less of.
     if has_wide_tiles:
-        return _tile(min(span, 64), height, 64, 4, 3)
-    return _tile(min(span, 64), height, 16, 16 if is_deep and not gated else 8, 3)
+        return _tile(min(span, 64), 16, 64, 4, 3)
+    return _tile(min(span, 64), 16, 16, 16 if is_deep and not gated and k % 1024 == 0 else 8, 3)
 
 
 def _tile(

@@ -3,6 +3,7 @@ from accuracy import HALF, assert_matches, random
 
 from package._support.projection import Projection
 from package.experts import Gate, kernel, reference
+from package.quantized import experts_kernel
 from package.quantized.fp8 import fp8_layer
 
 EXPERTS, HIDDEN, INNER, BLOCK = 4, 128, 96, 32
@@ -17,12 +18,12 @@ def weights(n, k):
     return layer._replace(weight=layer.packing.tensors[0]), dense
 
 
-def compare(tokens):
+def compare(body, tokens):
     shares, index = random(tokens, EXPERTS).softmax(-1).topk(2)
     (up, dense_up), (down, dense_down) = weights(2 * INNER, HIDDEN), weights(HIDDEN, INNER)
     packed, dense = (up, down), (dense_up, dense_down)
     assert_matches(
-        lambda x, shares: kernel.forward(x, index, shares, *packed, Gate("silu")),
+        lambda x, shares: body.forward(x, index, shares, *packed, Gate("silu")),
         lambda x, shares: reference.mix(
             x, index, shares, *(Projection(weight.to(x)) for weight in dense), Gate("silu")
         ),
@@ -32,9 +33,9 @@ def compare(tokens):
     )
 
 
-def test_one_token_streams_the_weights():
-    compare(1)
+def test_a_few_tokens_stream_the_weights():
+    compare(experts_kernel, 2)
 
 
 def test_many_tokens_are_sorted_by_expert():
-    compare(130)
+    compare(kernel, 130)
