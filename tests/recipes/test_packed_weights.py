@@ -54,6 +54,7 @@ FORMATS = [
 )
 def test_any_shape_and_steps_match_the_unpacked_weights(seed, monkeypatch):
     monkeypatch.setattr(tuning, "SHORT_MATMUL", 0)  # or these small weights would never be unpacked
+    monkeypatch.setattr(tuning, "processor_count", lambda _: [1, 132][seed // 6 % 2])  # each tiling
     draw = Random(seed).choice
     rows, width = [1, 3, 16, 40, 130, 620][seed % 6], draw([96, 256, 352, 1280])
     grad, has_bias, dtype = (

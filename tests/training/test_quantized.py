@@ -10,16 +10,20 @@ from importlib.util import find_spec
 import peft
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accuracy import DEVICE, HALF
 from test_lora_in_layer import adapted, config, is_fused, operations, step
 from tiny_models import (
     TOKENS,
+    card_config,
     launches,
     logits,
     tiny_tokenizer,
     write_checkpoint,
     write_default_package,
 )
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, CompressedTensorsConfig
+from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 import kernelgen
 from kernelgen.compare.checkpoints import differences, read_checkpoint
@@ -231,7 +235,7 @@ def test_update_keeps_the_formats_that_were_asked_for(quantised):
     [
         ("nf4_kernel", "interleave(high, low)", "interleave(low, high)"),
         ("tile_kernel", "n // PACKED.ROWS * GROUPS", "n // PACKED.ROWS // 2 * GROUPS"),
-        ("compressed", "if layers and all(", "if not layers and all("),
+        ("compressed", "if all(layers", "if not all(layers"),
     ],
 )
 def test_check_catches_a_planted_fault(quantised, tmp_path, file, right, wrong):
@@ -261,6 +265,46 @@ def test_kernelize_takes_a_model_that_is_loaded(quantised, scheme):
     kernelgen.kernelize(model, kernel=case.project)
     assert_near(logits(model), logits(stock(case)))
     assert is_packed(model)
+
+
+def test_a_model_that_is_quantised_as_it_loads(quantised, monkeypatch):
+    case = quantised("nf4")
+    plain = replace(case, checkpoint=case.checkpoint.with_name("llama"))
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": DEVICE}
+    by_the_card = {"use_kernels": True, "kernel_config": card_config(monkeypatch, case)}
+    wanted = logits(computing_in(plain.stock(**options), torch.float32), TOKENS[:1, :1])
+    for fused in (
+        plain.from_pretrained(**options),
+        AutoModelForCausalLM.from_pretrained(plain.checkpoint, **options, **by_the_card),
+    ):
+        with launches() as names:
+            assert_near(logits(fused, TOKENS[:1, :1]), wanted)
+        assert names.count("packed_row") == 8
+
+
+def test_layers_for_optimized_inference_are_read_too(quantised, monkeypatch):
+    def on_any_device(quantiser, **_):
+        quantiser.use_fp8_kernel = quantiser.quantization_config.use_optimized_inference
+
+    monkeypatch.setattr(CompressedTensorsHfQuantizer, "validate_environment", on_any_device)
+    case = quantised("fp8 dynamic")
+    fused = ours(case, quantization_config=CompressedTensorsConfig(use_optimized_inference=True))
+    assert type(fused.model.layers[0].mlp.up_proj).__name__ == "CompressedTensorsFP8Linear"
+    for tokens in (TOKENS, TOKENS[:1, :1]):  # its own matmul would round the inputs
+        assert_near(logits(fused, tokens), logits(dense(case), tokens))
+
+
+def test_accelerates_hooks_leave_a_model_packed_until_it_must_unpack(quantised):
+    case = quantised("w4a16")
+    model, wanted = stock(case), logits(stock(case))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            add_hook_to_module(layer, AlignDevicesHook(DEVICE))
+    kernelgen.kernelize(model, kernel=case.project)
+    assert_near(logits(model), wanted)
+    assert is_packed(model)
+    assert model.model.layers[0].mlp.up_proj.weight.shape == (192, 128)
+    assert_near(logits(model), wanted)
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "fp8 by channel"])

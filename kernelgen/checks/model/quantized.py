@@ -6,6 +6,7 @@ The exact result is the dequantised model's, and the stock library on the same b
 import copy
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import util
 from pathlib import Path
@@ -61,15 +62,17 @@ def _round(subject: Subject) -> Models:
     """A twin whose widths are whole blocks, and whose weights are the same in 16 bits."""
     twin, asked = subject.models.twin, Asked(ROUND_WIDTH, 2 * ROUND_WIDTH)
     with suppress(Refused):
-        most = PARTIAL_TWIN[subject.capped]
-        twin = (
-            twin_with_true_sizes(subject.source, twin, asked, most_numbers=most, wanted=bool)
-            or twin
-        )
-    twin = copy.deepcopy(twin)
-    for weight in twin.model.parameters():
-        weight.data = weight.data.to(subject.half).to(weight.dtype)
-    return Models(subject, twin)
+        limits: Any = {"most_numbers": PARTIAL_TWIN[subject.capped], "wanted": bool}
+        twin = twin_with_true_sizes(subject.source, twin, asked, **limits) or twin
+    return Models(subject, replace(twin, model=_in(torch.float32, _in(subject.half, twin.model))))
+
+
+def _in(dtype: torch.dtype, model: Any) -> Any:
+    """A copy. As in loading, buffers such as the rotary frequencies keep their dtype."""
+    model = copy.deepcopy(model)
+    for weight in model.parameters():
+        weight.data = cast(weight.data, dtype)
+    return model
 
 
 @fp8_anywhere()
@@ -88,9 +91,9 @@ def _prove(subject: Subject, models: Models, scheme: Scheme) -> float:
     shares = []
     for dtype in (torch.float32, subject.half)[: 2 - has_experts]:  # 16 bits choose other experts
         subject.step(f"Loading {scheme.name} in {dtype_name(dtype)}")
-        stock = (
-            None if is_block_fp8 else computing_in(models.load_stock(folder, dtype=dtype), dtype)
-        )
+        stock = None
+        if not is_block_fp8:
+            stock = computing_in(models.load_stock(folder, dtype=dtype), dtype)
         kernel = computing_in(models.load(folder, dtype=dtype), dtype)
         for batch, tokens in SIZES:
             subject.step(f"{scheme.name}: {batch}x{tokens} tokens, {dtype_name(dtype)}")
@@ -121,7 +124,7 @@ def _reference(
     """Where stock can't run, and for a second opinion, the dequantised model stands in for it."""
     with by_stock():
         model = jittered_copy(dense, draw)
-        witness = stock if stock and not draw else copy.deepcopy(model).to(dtype)
+        witness = stock if stock and not draw else _in(dtype, model)
         own = perform(prefill, witness, inputs, choices=choices)
         wide = {name: cast(tensor, torch.float64) for name, tensor in inputs.items()}
         exact = perform(prefill, model.double(), wide, in_float64(), choices)

@@ -43,6 +43,9 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
     if rows > 1 and gated and x.element_size() == 2:
         n = sum(_sizes(layers)) // 2
         if tuning.fills_the_card(rows, n, k, x.get_device()):
+            # TMA's launch can't be replayed, and with the unpacking the host would fall behind.
+            if packing and (results := in_one_launch(x, layers, steps)):
+                return results[0]
             return _persistent(x, _unpacked(x, layers), activation, n)
     # `project_tiles` gains where cuBLAS would take several calls.
     takes_calls = residual is not None or activation is not None or len(layers) > 1

@@ -57,10 +57,8 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.read()
-        has_no_kernels = is_switched_off(self.__dict__) or (
-            input.is_cpu and not backend.INTERPRETED
-        )
-        if layer is None or has_no_kernels:  # one unpacking is then faster than one at each call
+        is_slow = backend.obstacle(input) or (input.is_cpu and not backend.INTERPRETED)
+        if layer is None or is_slow or is_switched_off(self.__dict__):  # it runs as in stock
             own_forward = self._unpacking.forwards[self]
             self._unpacking.run()
             return own_forward(input)
@@ -94,7 +92,7 @@ def _take_over(_: nn.Module, model: Any) -> None:
     hook = vars(model).get("ct_decompress_hook")
     if hook is not None and hook.id in model._forward_pre_hooks:
         layers = {m: _read_for(m) for m in model.modules() if "quantization_scheme" in vars(m)}
-        if layers and all(layers.values()):
+        if all(layers.values()):  # with none, the hook would only wrap every module
             _Unpacking(model, layers)
 
 

@@ -15,8 +15,6 @@ kernel: Any = None
 if backend.AVAILABLE:
     from . import fp8_kernel as kernel
 
-MOST_ROWS_BY_CHANNEL = 128  # with more, the layer's own FP8 matmul is faster
-
 
 def read_fp8(layer: torch.nn.Module) -> None:
     home = "transformers.integrations"
@@ -44,8 +42,6 @@ def _read_blocks(layer: Any, x: Tensor) -> Optional[Projection]:
 
 
 def _read_channels(layer: Any, x: Tensor) -> Optional[Projection]:
-    if x.is_cuda and x.shape[:-1].numel() > MOST_ROWS_BY_CHANNEL:
-        return None
     return fp8_layer(layer.weight, layer.weight_scale, (1, layer.in_features), layer.bias)
 
 

@@ -47,38 +47,33 @@ def slot_settings(k: int, is_up: bool) -> Settings:
 
 def rows_settings(format: Any, rows: int, n: int, k: int, gated: bool, device: int) -> Settings:
     span = math.gcd(k, format.group, 128)
+    short = min(span, 64)
     if INTERPRETED:
-        return _tile(span, 32, 64, 4, 1, split=rows <= 32)
+        return _tile(32, 64, 4, span, 1, split=rows <= 32)
     if not is_hopper(device):
-        return _tile(
-            min(span, 64), 16 if rows <= 16 else 32, 32, 4, 3 if nvidia_arch(device) else 2
-        )
+        return _tile(16 if rows <= 16 else 32, 32, 4, short, 3 if nvidia_arch(device) else 2)
     n, processors = n // (1 + gated), processor_count(device)
     height = min(max(8, triton.next_power_of_2(rows)), 128)
-    has_wide_tiles = cdiv(n, 64) * cdiv(rows, height) >= 1.3 * processors
-    if rows > 32 and has_wide_tiles:
-        return _tile(span, height, 64, 128 // span, 3, split=False)
-    if rows > 16:
-        each = 3 if gated else cdiv(cdiv(n, 32) * cdiv(rows, 32), processors)  # tiles for an SM
+    fills_the_card = cdiv(n, 64) * cdiv(rows, height) >= 1.3 * processors  # with wide tiles
+    if rows > 32 and fills_the_card:
+        return _tile(height, 64, 128 // span, span, 3, split=False)
+    spans = min(512 // span, 8)
+    if rows > 16:  # the fewer tiles an SM has, the deeper each may be
+        each = 3 if gated else cdiv(cdiv(n, 32) * cdiv(rows, 32), processors)
         if each == 1:
-            return _tile(span, 32, 32 if span == 128 else 16, min(512 // span, 8), 3 + span // 128)
-        return _tile(
-            min(span, 64), 64 if each > 3 and rows > 32 else 32, 32, 4, 5 if each == 2 else 3
-        )
-    # An SM holds two deep tiles, or three that are shallow.
-    is_deep = cdiv(n, 16) <= 2 * processors
+            return _tile(32, 32, spans, span, 4) if span == 128 else _tile(32, 16, spans, span, 3)
+        return _tile(64 if each > 3 and rows > 32 else 32, 32, 4, short, 5 if each == 2 else 3)
+    is_deep = cdiv(n, 16) <= 2 * processors and not gated
     if not format.table:
-        return _tile(span, height, 16, min(512 // span, 8), 5 if is_deep and not gated else 3)
+        return _tile(height, 16, spans, span, 5 if is_deep else 3)
     # A table's shuffles compete with the reading of x, which a wide tile does less of.
-    if has_wide_tiles:
-        return _tile(min(span, 64), 16, 64, 4, 3)
-    return _tile(min(span, 64), 16, 16, 16 if is_deep and not gated and k % 1024 == 0 else 8, 3)
+    if fills_the_card:
+        return _tile(16, 64, 4, short, 3)
+    return _tile(16, 16, 16 if is_deep and k % 1024 == 0 else 8, short, 3)
 
 
-def _tile(
-    span: int, rows: int, block: int, spans: int, stages: int, split: bool = True
-) -> Settings:
-    sizes = {"SPAN": span, "BLOCK_M": rows, "BLOCK_N": block, "SPANS": spans}
+def _tile(m: int, n: int, spans: int, span: int, stages: int, split: bool = True) -> Settings:
+    sizes = {"BLOCK_M": m, "BLOCK_N": n, "SPANS": spans, "SPAN": span}
     return {**sizes, "STAGES": stages, "SPLIT": split}
 
 
