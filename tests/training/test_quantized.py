@@ -230,6 +230,15 @@ def test_update_keeps_the_formats_that_were_asked_for(quantised):
     assert not kernelgen.update(project, dry_run=True).changed
 
 
+def test_update_adds_a_format_that_the_manifest_asks_for(cases, tmp_path):
+    project = shutil.copytree(cases("layer").project, tmp_path / "project")
+    manifest, entry = project / "kernelgen.toml", 'replaces = "Qwen3DecoderLayer"'
+    manifest.write_text(manifest.read_text().replace(entry, f'{entry}, quantized = [" NF4"]'))
+    kernelgen.update(project)
+    (found,) = kernelgen.check(project, only=["quantized"]).checks
+    assert found.status == "passed" and "NF4, nested; FP4;" in found.detail
+
+
 @pytest.mark.parametrize(
     ("file", "right", "wrong"),
     [

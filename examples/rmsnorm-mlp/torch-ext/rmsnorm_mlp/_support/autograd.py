@@ -43,16 +43,20 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
-def save_in(ctx: Any, tensors: Sequence[Optional[Tensor]]) -> None:
+def save_in(ctx: Any, tensors: Sequence[Optional[Tensor]], frozen: range = range(0)) -> None:
     """`ctx.save_for_backward`, for a node with many parameters. Read them with `saved_in`.
 
     Checkpointing takes as long as several launches for each saved tensor, and would only find the
-    same parameter again. So there they are kept aside.
+    same parameter again. So there they are kept aside. So are packed weights, at the places
+    `frozen`, which a hook that offloads activations would take for some.
     """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
-        ctx.parameters = [t if type(t) is nn.Parameter else None for t in tensors]
-        tensors = [None if type(t) is nn.Parameter else t for t in tensors]
+    is_checkpoint = hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    if is_checkpoint or frozen:
+        aside = nn.Parameter if is_checkpoint else None
+        ctx.parameters = [t if type(t) is aside else None for t in tensors]
+        ctx.parameters[frozen.start : frozen.stop] = tensors[frozen.start : frozen.stop]
+        tensors = [t if p is None else None for t, p in zip(tensors, ctx.parameters)]
     ctx.save_for_backward(*tensors)
 
 

@@ -1,7 +1,7 @@
 """Launching Triton kernels with little CPU overhead, which is what limits decoding speed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .backend import INTERPRETED
 from .runtime import recording
 
-Operand = Union[Tensor, TensorDescriptor, None]
+Operand = Union[Tensor, TensorDescriptor, tuple, None]  # a tuple holds tensors, or more tuples
 
 # The direct launch depends on Triton's internals, and was tested with these releases.
 _KNOWN_TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
@@ -63,6 +63,7 @@ class Launch:
             return None
         pointers: list[Any] = []
         traits: list[Any] = []  # all that Triton specialises on for NVIDIA
+        tensor: Any
         for tensor in tensors:
             if tensor is None:
                 pointers.append(None)
@@ -70,6 +71,8 @@ class Launch:
             elif type(tensor) is TensorDescriptor:
                 pointers.append(tensor)
                 traits += (tensor.base.get_device(), tensor.base.dtype, *tensor.block_shape)
+            elif type(tensor) is tuple:
+                pointers.append(_addresses(tensor, traits))
             else:
                 pointer = tensor.data_ptr()
                 pointers.append(pointer)
@@ -92,7 +95,7 @@ class Launch:
         self, key: tuple, programs: int, tensors: Sequence[Operand], scalars: tuple
     ) -> None:
         """Launch through Triton, which compiles if it has to, and prepare the direct launch."""
-        present = [getattr(t, "base", t) for t in tensors if t is not None]
+        present = [getattr(t, "base", t) for t in leaves(tensors)]
         device = present[0].get_device()
         if any(tensor.get_device() != device for tensor in present):
             devices = sorted({str(tensor.device) for tensor in present})
@@ -123,6 +126,22 @@ class Launch:
             and [parameter.is_constexpr for parameter in self.kernel.params] == constant
             and all(type(scalar) in (int, float, bool, type(None)) for scalar in scalars)
         )
+
+
+def leaves(operands: Sequence[Operand]) -> Iterator[Any]:
+    for operand in operands:
+        if operand is not None:
+            yield from leaves(operand) if type(operand) is tuple else [operand]
+
+
+def _addresses(tensors: Any, traits: list[Any]) -> Any:
+    """In the same tuples. This adds to `traits` as a launch does."""
+    if type(tensors) is tuple:
+        traits.append(len(tensors))
+        return tuple([_addresses(tensor, traits) for tensor in tensors])
+    pointer = tensors.data_ptr()
+    traits += (tensors.get_device(), tensors.dtype, pointer % 16 == 0)
+    return pointer
 
 
 def _count_unspecialized(kernel: Any) -> int:

@@ -151,8 +151,15 @@ def _is_the_function(function: Any, dotted: str) -> bool:
 
 def is_bare(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
     """Whether a call would run only its class's `forward`, on weights that a kernel can read."""
+    for weight in state["_parameters"].values():  # a sharded or quantised one has another class
+        if weight is not None and type(weight) is not nn.Parameter:
+            return False
+    return runs_only_forward(module, state, allowed)
+
+
+def runs_only_forward(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
     before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
-    if (
+    return not (
         state["_backward_hooks"]
         or state["_backward_pre_hooks"]
         or every_module._global_forward_hooks
@@ -162,12 +169,7 @@ def is_bare(module: Any, state: dict[str, Any], allowed: tuple = ()) -> bool:
         or (before and not _are_idle(before, allowed))
         or (after and not _are_idle(after, allowed))
         or ("forward" in state and not _is_own_forward(module))
-    ):
-        return False
-    for weight in state["_parameters"].values():  # a sharded or quantised one has another class
-        if weight is not None and type(weight) is not nn.Parameter:
-            return False
-    return True
+    )
 
 
 def _is_own_forward(module: Any) -> bool:

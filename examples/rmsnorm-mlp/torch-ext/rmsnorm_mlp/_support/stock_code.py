@@ -20,6 +20,7 @@ from torch import nn
 
 PACKAGE = __name__.rsplit(".", 2)[0]
 _LIBRARIES = ("torch", "transformers", "transformers_modules", "kernels", PACKAGE.split(".")[0])
+_PLUMBING = ("transformers.utils", "transformers.integrations.hub_kernels")  # no model's maths
 # Functions that a library keeps under another name than it defined them with.
 _ALIASES = {
     "_apply_gate": "_default_apply_gate",
@@ -100,7 +101,7 @@ def _definitions(owner: Any, name: str) -> list[Place]:
 def _is_worth_reading(function: Any) -> bool:
     """The model's code is, and the `forward` of one of torch's modules."""
     home = home_of(function)
-    is_models = home.startswith("transformers") and not home.startswith("transformers.utils")
+    is_models = home.startswith("transformers") and not home.startswith(_PLUMBING)
     return is_models or (home.startswith("torch.") and function.__name__ == "forward")
 
 

@@ -4,7 +4,7 @@ To turn kernels off, Transformers gives each module its class's `forward` back, 
 the kernel. So the model also gets a `Switch`, which the loader binds and unbinds with the rest.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from torch import nn
 
@@ -47,10 +47,18 @@ def everywhere(layer: type) -> dict[str, Any]:
     return {device: {Mode.FALLBACK: _Loaded(layer, layer.__name__)} for device in _DEVICES}
 
 
+def when_loaded(layout: nn.Module, action: Callable[[Any, Any], None]) -> None:
+    """Call `action(layout, model)` once the weights are there, and a quantiser has had its turn."""
+    vars(layout).setdefault("_when_loaded", []).append(action)
+
+
 def add_switch(model: Any) -> None:
     """`model.kernel_config` must be ready for the loader. It is completed here."""
     from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
 
+    for layout in [*model.modules()]:
+        for action in vars(layout).pop("_when_loaded", ()):
+            action(layout, model)
     config, switch = model.kernel_config, Switch()
     vars(model).setdefault("_kernel_funcs", {})[switch.kernel_layer_name] = switch
     config.kernel_mapping[switch.kernel_layer_name] = everywhere(_On)

@@ -69,6 +69,37 @@ def finish(
 
 
 @triton.jit
+def finish_rows(
+    sums: tl.tuple,
+    places: tl.tuple,
+    DTYPE: tl.constexpr,
+    low_ptr: tl.tensor,
+    factors: tl.tuple,
+    bias_ptr: tl.tensor,
+    up_bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    GAIN: tl.constexpr,
+    PANELS: tl.constexpr,
+) -> None:
+    """All that follows the matmul, for rows `m`, (M, 1), and one layer's outputs `n`, (1, N)."""
+    y, up = sums
+    m, rows, n, outputs, start = places
+    if low_ptr is not None:
+        y = add_low_rank(y, low_ptr, factors, m, start + n, rows, DTYPE, PANELS)
+        if GATED:
+            up = add_low_rank(up, low_ptr, factors, m, N + n, rows, DTYPE, PANELS)
+    y = finish(y, up, bias_ptr, up_bias_ptr, n, outputs, ACTIVATION, GATED)
+    target, stored = m * N + start + n, (m < rows) & (n < outputs)
+    if residual_ptr is not None:
+        y = y * GAIN + tl.load(residual_ptr + target, mask=stored, other=0.0).to(tl.float32)
+    tl.store(y_ptr + target, y, mask=stored)
+
+
+@triton.jit
 def choose(tile: tl.tensor, pointers: tl.tuple, LAYERS: tl.constexpr) -> tl.tensor:
     """Of one pointer for each layer, the one for the layer that `tile` is in."""
     chosen = pointers[0]
@@ -229,16 +260,11 @@ def project_few(
             up = tl.dot(x, tl.load(up_ptr + places, mask=mask, other=0.0), up)
     if SPLIT > 1:
         y, up = tl.sum(y, 0), tl.sum(up, 0)
-    if low_ptr is not None:
-        factors = b_ptr, b2_ptr, b3_ptr
-        y = add_low_rank(y, low_ptr, factors, m, start + n, rows, x_ptr.dtype.element_ty, PANELS)
-        if GATED:
-            up = add_low_rank(up, low_ptr, factors, m, N + n, rows, x_ptr.dtype.element_ty, PANELS)
-    y = finish(y, up, bias_ptr, bias2_ptr, n, outputs, ACTIVATION, GATED)
-    target, stored = m * N + start + n, (m < rows) & (n < outputs)
-    if residual_ptr is not None:
-        y = y * GAIN + tl.load(residual_ptr + target, mask=stored, other=0.0).to(tl.float32)
-    tl.store(y_ptr + target, y, mask=stored)
+    finish_rows(
+        (y, up), (m, rows, n, outputs, start),
+        x_ptr.dtype.element_ty, low_ptr, (b_ptr, b2_ptr, b3_ptr), bias_ptr, bias2_ptr,
+        residual_ptr, y_ptr, N, ACTIVATION, GATED, GAIN, PANELS,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])

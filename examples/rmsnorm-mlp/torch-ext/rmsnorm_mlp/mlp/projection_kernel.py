@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._support.launch import Launch, are_aligned, cdiv, processor_count
-from .._support.projection import ABSENT, Projection, flatten
+from .._support.projection import ABSENT, Projection, flatten, stacked
 from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
 from .low_rank import factors_of, panels_of, ranks_of
@@ -37,11 +37,16 @@ def forward(x: Tensor, layers: Layers, steps: Steps, prefer_triton: bool = False
     """
     activation, gated, _, _, _, residual, gain = steps
     k = x.shape[-1]
-    rows = x.numel() // k
+    rows, packing = x.numel() // k, layers[0].packing
+    if packing and (y := packing.format.multiply(x, layers, steps, None)) is not None:
+        return y
     if rows > 1 and gated and x.element_size() == 2:
         n = sum(_sizes(layers)) // 2
         if tuning.fills_the_card(rows, n, k, x.get_device()):
-            return _persistent(x, layers, activation, n)
+            # TMA's launch can't be replayed, and with the unpacking the host would fall behind.
+            if packing and (results := in_one_launch(x, layers, steps)):
+                return results[0]
+            return _persistent(x, _unpacked(x, layers), activation, n)
     # `project_tiles` gains where cuBLAS would take several calls.
     takes_calls = residual is not None or activation is not None or len(layers) > 1
     wants_tiles = rows < tuning.MANY_ROWS if gated else takes_calls or prefer_triton
@@ -69,6 +74,9 @@ def in_one_launch(
 
     If a layer has a LoRA, `low` is what its A gives: see `low_rank.py`.
     """
+    packing = None if keeps_wide else layers[0].packing
+    if packing and (y := packing.format.multiply(x, layers, steps, low)) is not None:
+        return y, None
     activation, gated, scale, eps, offset, residual, gain = steps
     *leading, k = x.shape
     rows, sizes = x.numel() // k, _sizes(layers)
@@ -80,10 +88,11 @@ def in_one_launch(
     if not plan:
         return None
     launch, programs, outputs = plan
-    if launch.kernel is not project_tiles:
-        if keeps_wide:
-            return None
-    elif gated and not are_aligned([layer.weight for layer in layers]):
+    is_tiled = launch.kernel is project_tiles
+    if keeps_wide and not is_tiled:
+        return None
+    layers = _unpacked(x, layers)
+    if is_tiled and gated and not are_aligned([layer.weight for layer in layers]):
         return None
 
     y = x.new_empty(*leading, outputs) if residual is None else torch.empty_like(residual)
@@ -101,13 +110,21 @@ def _sizes(layers: Layers) -> tuple[int, ...]:
     return tuple([layer.outputs() for layer in layers])
 
 
+def _unpacked(x: Tensor, layers: Layers) -> Layers:
+    if layers[0].packing is None:
+        return layers
+    whole = stacked(layers, x)
+    weights = whole.split_with_sizes(_sizes(layers)) if len(layers) > 1 else [whole]
+    return [Projection(weight, layer.bias, layer.lora) for weight, layer in zip(weights, layers)]
+
+
 def _added(x: Tensor, layer: Projection, residual: Tensor, gain: float) -> Tensor:
     """`residual + gain * layer(x)`. cuBLAS's epilogue can add the bias or the residual."""
     if layer.bias is not None or residual.dtype != x.dtype or is_dispatch_observed():
         return torch.add(residual, layer.linear(x), alpha=gain)
-    n, k = layer.weight.shape
+    n, k = (weight := layer.dense(x)).shape
     y = torch.empty_like(residual)
-    torch.addmm(residual.view(-1, n), x.view(-1, k), layer.weight.T, alpha=gain, out=y.view(-1, n))
+    torch.addmm(residual.view(-1, n), x.view(-1, k), weight.T, alpha=gain, out=y.view(-1, n))
     return y
 
 
@@ -116,18 +133,17 @@ def side_by_side(x: Tensor, layers: Layers) -> Tensor:
     if len(layers) == 1:
         return layers[0].linear(x)
     k, sizes = x.shape[-1], _sizes(layers)
-    if tuning.wants_one_matmul(x.numel() // k, sum(sizes) * k, len(layers)):
-        weights, biases, _ = zip(*layers)
-        bias = None if biases[0] is None else torch.cat(biases)
-        return Projection(torch.cat(weights), bias).linear(x)
+    if tuning.wants_one_matmul(x.numel() // k, sum(sizes) * k, layers):
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        return Projection(stacked(layers, x), bias).linear(x)
     if is_dispatch_observed():
         return torch.cat([layer.linear(x) for layer in layers], -1)
     flat, y = x.view(-1, k), x.new_empty(*x.shape[:-1], sum(sizes))
     for layer, columns in zip(layers, y.view(-1, sum(sizes)).split_with_sizes(sizes, 1)):
         if layer.bias is None:
-            torch.mm(flat, layer.weight.T, out=columns)
+            torch.mm(flat, layer.dense(x).T, out=columns)
         else:
-            torch.addmm(layer.bias, flat, layer.weight.T, out=columns)
+            torch.addmm(layer.bias, flat, layer.dense(x).T, out=columns)
     return y
 
 
@@ -135,7 +151,7 @@ def _from_cublas(x: Tensor, layers: Layers, activation: Optional[str], gated: bo
     k = x.shape[-1]
     is_merged = gated and len(layers) == 1
     if is_merged and x.element_size() == 2 and tuning.wants_halves(x.numel() // k, k):
-        weight, bias, _ = layers[0]
+        weight, bias = layers[0].dense(x), layers[0].bias
         biases = (None, None) if bias is None else bias.chunk(2)
         layers = [*map(Projection, weight.chunk(2), biases)]
     if activation is not None and gated and len(layers) == 2:
@@ -179,15 +195,19 @@ def _apart(layers: Layers) -> int:
 _launch = functools.cache(Launch)
 
 
-def _plan(
+def plan_for(
     kernel: Any, sizes: tuple[int, ...], ranks: tuple[int, ...], gated: bool, **settings: Any
 ) -> Plan:
     settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
     sizes = (sum(sizes) // 2,) if gated else sizes
-    *starts, n = accumulate(sizes, initial=0)
-    *first_tiles, tiles = accumulate((cdiv(size, settings["BLOCK_N"]) for size in sizes), initial=0)
-    layers = SideBySide(sizes, tuple(starts), tuple(first_tiles), tiles)
-    return Plan(_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), tiles, n)
+    layers, n = in_tiles(sizes, settings["BLOCK_N"]), sum(sizes)
+    return Plan(_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), layers.tiles, n)
+
+
+def in_tiles(sizes: tuple[int, ...], block: int) -> SideBySide:
+    *starts, _ = accumulate(sizes, initial=0)
+    *first_tiles, tiles = accumulate((cdiv(size, block) for size in sizes), initial=0)
+    return SideBySide(sizes, tuple(starts), tuple(first_tiles), tiles)
 
 
 @functools.cache
@@ -202,7 +222,7 @@ def _row_plan(
 ) -> Plan:
     variant = {"K": k, "ACTIVATION": activation, "GAIN": gain, "OFFSET": offset}
     tile = tuning.row_settings(sum(sizes), k, gated)
-    return _plan(project_row, sizes, ranks, gated, **variant, **tile)
+    return plan_for(project_row, sizes, ranks, gated, **variant, **tile)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -218,9 +238,9 @@ def _rows_plan(
 ) -> Optional[Plan]:
     n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
     if rows <= tuning.FEW_ROWS and (tile := tuning.few_settings(n, k, gated, device)):
-        return _plan(project_few, sizes, ranks, gated, **variant, **tile)
+        return plan_for(project_few, sizes, ranks, gated, **variant, **tile)
     tile = tuning.tile_settings(rows, n, k, gated, device)
     if tile is None:
         return None
-    launch, across, outputs = _plan(project_tiles, sizes, ranks, gated, **variant, **tile)
+    launch, across, outputs = plan_for(project_tiles, sizes, ranks, gated, **variant, **tile)
     return Plan(launch, across * cdiv(rows, tile["BLOCK_M"]), outputs)

@@ -3,12 +3,14 @@
 They were measured on Hopper. Other cards get the one-row kernel, and cuBLAS for more rows.
 """
 
+from collections.abc import Sequence
 from typing import Optional
 
 import triton
 
 from .._support.backend import INTERPRETED
 from .._support.launch import cdiv, is_hopper, processor_count
+from .._support.projection import Projection
 
 FEW_ROWS = 16  # that `project_few` takes
 BATCH_ROWS = 64  # up to which a matmul only streams its weights, as for a batch of new tokens
@@ -110,6 +112,8 @@ def wants_halves(rows: int, k: int) -> bool:
     return k > WIDEST and rows >= 2048
 
 
-def wants_one_matmul(rows: int, elements: int, layers: int) -> bool:
+def wants_one_matmul(rows: int, elements: int, layers: Sequence[Projection]) -> bool:
     """Whether to concatenate several layers' weights first. For small ones, launches cost more."""
-    return rows >= MANY_ROWS and elements <= (layers - 1) * 2**23
+    if layers[0].packing:  # they are copied anyway, so only the memory counts
+        return elements <= 2**26
+    return rows >= MANY_ROWS and elements <= (len(layers) - 1) * 2**23

@@ -40,6 +40,12 @@ def has_tensor_cores(device: int) -> bool:
     return INTERPRETED or bool(torch.version.hip) or _capability(device) >= OLDEST_WITH_TENSOR_CORES
 
 
+def nvidia_arch(device: int) -> int:
+    """Such as 90 for Hopper, or 0 where PTX doesn't run."""
+    major, minor = (0, 0) if INTERPRETED or torch.version.hip else _capability(device)
+    return 10 * major + minor
+
+
 @functools.cache
 def _capability(device: int) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
