@@ -26,6 +26,7 @@ def test_every_check_has_a_fault_that_it_finds():
     elsewhere = {"digest", "real-weights"}  # no edit of a project's sources reaches these alone
     elsewhere |= {"loss", "loss-sizes"}  # planted in training/test_fused_loss_recipe.py
     elsewhere |= {"routing"}  # in experts/test_experts_recipe.py
+    elsewhere |= {"quantized"}  # in training/test_quantized.py
     assert {fault.check for fault in FAULTS} | elsewhere >= set(catalog.DEFAULT)
 
 
