@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "15657bdf56201b87",
+    "0.3.0": "d5a64ead16a5a984",
 }
 
 

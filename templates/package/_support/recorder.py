@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
-from .runtime import autocast_dtype, recording
+from .runtime import autocast_dtype, leaves, recording
 from .tape import Tape
 
 # What a function may ask of a tensor, since every replay would get the same answer.
@@ -65,7 +65,7 @@ class Recorder(TorchFunctionMode):
     def launch(self, launch: Any, programs: int, tensors: Sequence[Any], scalars: tuple) -> None:
         direct, tape = self._unrecorded(launch, programs, tensors, *scalars), self.tape
         # A TMA descriptor embeds a pointer, so its launch can't be replayed.
-        self.is_complete &= all(map(self._can_replay, tensors))
+        self.is_complete &= all(map(self._is_seen, leaves(tensors)))
         if direct is None or not self.is_complete:
             tape.step(launch, [*map(self._place, (programs, tensors, *scalars))])
             return
@@ -79,11 +79,6 @@ class Recorder(TorchFunctionMode):
         ]
         places += map(self._address, tensors)
         tape.step(direct.run, [*places, *map(tape.constant, (*scalars, *launch.constants))])
-
-    def _can_replay(self, operand: Any) -> bool:
-        if type(operand) is tuple:
-            return all(map(self._can_replay, operand))
-        return operand is None or self._is_seen(operand)
 
     def _address(self, operand: Any) -> int:
         tape = self.tape

@@ -1,7 +1,7 @@
 """Launching Triton kernels with little CPU overhead, which is what limits decoding speed."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple, Optional, Union
 
 import torch
@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .backend import INTERPRETED
-from .runtime import recording
+from .runtime import leaves, recording
 
 Operand = Union[Tensor, TensorDescriptor, tuple, None]  # a tuple holds tensors, or more tuples
 
@@ -126,12 +126,6 @@ class Launch:
             and [parameter.is_constexpr for parameter in self.kernel.params] == constant
             and all(type(scalar) in (int, float, bool, type(None)) for scalar in scalars)
         )
-
-
-def leaves(operands: Sequence[Operand]) -> Iterator[Any]:
-    for operand in operands:
-        if operand is not None:
-            yield from leaves(operand) if type(operand) is tuple else [operand]
 
 
 def _addresses(tensors: Any, traits: list[Any]) -> Any:

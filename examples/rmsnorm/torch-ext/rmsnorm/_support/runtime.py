@@ -3,6 +3,7 @@
 import functools
 import threading
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable, Optional
 
 import torch
@@ -22,6 +23,13 @@ class _Recording(threading.local):
 
 
 recording = _Recording()
+
+
+def leaves(operands: Sequence[Any]) -> Iterator[Any]:
+    """A launch's tensors and descriptors, out of their tuples."""
+    for operand in operands:
+        if operand is not None:
+            yield from leaves(operand) if type(operand) is tuple else [operand]
 
 
 def use_kernel(x: Tensor, *others: Optional[Tensor]) -> bool:
