@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, take_turn
+from .._support.launch import Launch, cached_launch, take_turn
 from .._support.partial_sums import new_parts, totals
 from .._support.slot import Slot
 from . import tuning
@@ -290,7 +290,7 @@ def forward(
         room = slot.keys.shape[2]
     heads = (heads[0] // 2, *heads[1:]) if gated else heads
     whole = _norms_whole(q_weight, k_weight, heads, size)
-    launch = _launch(heads_forward, heads, size, cos.shape[2], whole, variant)
+    launch = _launch(heads_forward, batch * tokens, heads, size, cos.shape[2], whole, variant)
     v, gate = outputs[2] if for_cache else None, outputs[-1] if gated else None
     tensors = (qkv, cos, sin, q_weight, k_weight, *outputs[:2], v, gate, newest)
     launch(2 * batch * tokens, tensors, room, cos.shape[0] * tokens, eps)
@@ -331,7 +331,7 @@ def backward(
     programs = tuning.backward_programs(batch * tokens, cos.get_device())
     parts = [new_parts(programs, weight) for weight in (q_weight, k_weight)]
     whole = _norms_whole(q_weight, k_weight, heads[:3], size)
-    launch = _launch(heads_backward, heads[:3], size, cos.shape[2], whole, variant)
+    launch = _launch(heads_backward, batch * tokens, heads[:3], size, cos.shape[2], whole, variant)
     tensors = (*[*grads, None][:4], qkv, cos, sin, q_weight, k_weight, dqkv, *parts)
     launch(3 * programs, tensors, batch * tokens, cos.shape[0] * tokens, eps)
     return [dqkv, *totals(parts, (q_weight, k_weight))]
@@ -349,12 +349,18 @@ def _norms_whole(
     return widths != (size, size)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _launch(
-    kernel: Any, heads: tuple[int, ...], size: int, angle_width: int, whole: bool, variant: Variant
+    kernel: Any,
+    tokens: int,
+    heads: tuple[int, ...],
+    size: int,
+    angle_width: int,
+    whole: bool,
+    variant: Variant,
 ) -> Launch:
     (q, k, v), (offset, pairs, angles, gated) = heads, variant
-    return Launch(
+    return cached_launch(
         kernel,
         Q=q,
         K=k,
@@ -367,5 +373,5 @@ def _launch(
         ANGLE_WIDTH=angle_width,
         WHOLE=int(whole),
         OFFSET=offset,
-        num_warps=tuning.warps(q, size, kernel is heads_backward),
+        num_warps=tuning.warps(tokens, q, size, kernel is heads_backward),
     )

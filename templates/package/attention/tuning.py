@@ -2,10 +2,12 @@
 
 import triton
 
+from .._support.card_table import tuned
 from .._support.launch import processor_count
 
 
-def warps(heads: int, size: int, backward: bool) -> int:
+@tuned(lambda **_: [1, 2, 4, 8], near=["tokens"])
+def warps(tokens: int, heads: int, size: int, backward: bool) -> int:
     elements = triton.next_power_of_2(heads) * triton.next_power_of_2(size)
     return min(16, max(1, elements // (256 if backward else 1024)))
 

@@ -45,8 +45,9 @@ def attend(
         training, is_one = needs_grad(q, k, v), q.shape[2] == 1
         if is_one and not training:
             return attend_one(q, k, v, mask, None, scaling_of(q, kwargs)), None
-        is_eager = not torch.compiler.is_compiling()
-        if not is_one and is_eager and tuning.beats_sdpa(q, k, mask is not None, training):
+        if not (is_one or torch.compiler.is_compiling()) and tuning.beats_sdpa(
+            *q.shape, *k.shape[1:3], q.element_size(), mask is not None, training, q.get_device()
+        ):
             causal = kwargs.get("is_causal")
             causal = getattr(module, "is_causal", True) if causal is None else causal
             return attend_many(q, k, v, mask, scaling_of(q, kwargs), bool(causal)), None

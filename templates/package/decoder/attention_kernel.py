@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, take_turn
+from .._support.launch import Launch, cached_launch, cdiv, take_turn
 from .._support.runtime import contiguous
 from .._support.slot import live_range
 from . import tuning
@@ -129,14 +129,9 @@ def forward(
     """Takes (batch, heads, tokens, size), and gives (batch, 1, heads, size)."""
     batch, heads, _, size = q.shape
     _, key_heads, length, _ = k.shape
-    device = q.get_device()
     newest, window = live_range(k)
-    most = min(length, window)
-    wanted = tuning.span_count(most, size, batch * key_heads, mask is not None, device)
-    short = wanted > 1 and most <= wanted * tuning.SHORT_SPAN
-    launch = _span_launch(key_heads, heads // key_heads, size, q.element_size(), short, device)
-    blocks = cdiv(most, launch.settings["BLOCK_KEYS"])
-    spans = cdiv(blocks, cdiv(blocks, wanted))
+    sizes = batch, heads, key_heads, min(length, window), size, q.element_size()
+    launch, spans = _plan(*sizes, mask is not None, q.get_device())
 
     k_stride = v_stride = length
     if not (k.is_contiguous() and v.is_contiguous()):
@@ -167,14 +162,34 @@ def _by_head(x: Tensor) -> tuple[Tensor, int]:
     return x, length
 
 
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    batch: int,
+    heads: int,
+    key_heads: int,
+    length: int,
+    size: int,
+    itemsize: int,
+    masked: bool,
+    device: int,
+) -> tuple[Launch, int]:
+    """The launch, and its number of spans."""
+    wanted = tuning.span_count(length, size, batch * key_heads, masked, device)
+    short = wanted > 1 and length <= wanted * tuning.SHORT_SPAN
+    cached = 1 << (batch * key_heads * length - 1).bit_length()  # a cache grows at every step
+    launch = _span_launch(cached, key_heads, heads // key_heads, size, itemsize, short, device)
+    blocks = cdiv(length, launch.settings["BLOCK_KEYS"])
+    return launch, cdiv(blocks, cdiv(blocks, wanted))
+
+
 @functools.cache
 def _span_launch(
-    key_heads: int, group: int, size: int, itemsize: int, short: bool, device: int
+    cached: int, key_heads: int, group: int, size: int, itemsize: int, short: bool, device: int
 ) -> Launch:
     sizes = {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size}
-    settings = tuning.span_settings(size, itemsize, short, device)
+    settings = tuning.span_settings(cached, group, size, itemsize, short, device)
     block_group = max(16, triton.next_power_of_2(group))  # `tl.dot` takes at least 16 rows
-    return Launch(attend_span, **sizes, BLOCK_GROUP=block_group, **settings)
+    return cached_launch(attend_span, **sizes, BLOCK_GROUP=block_group, **settings)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, take_turn
+from .._support.launch import Launch, cached_launch, cdiv, take_turn
 from .._support.projection import Projection
 from .._support.runtime import autocast_dtype
 from ..mlp.low_rank import add_panel, factors_of, in_factor, in_low, panels_of, ranks_of, three
@@ -293,9 +293,6 @@ def _keeps(layers: Layers, is_a: bool) -> list[Optional[Tensor]]:
     return three([layer.lora.keep for layer in layers if layer.lora and is_a])
 
 
-_launch = functools.cache(Launch)
-
-
 @functools.lru_cache(maxsize=4096)
 def _plan(
     kernel: Any,
@@ -311,7 +308,7 @@ def _plan(
     """The launch, and its number of programs."""
     panels, width = panels_of(widths, ranks, is_a), widths[0] if is_a else sum(widths)
     if kernel is shrink_few:
-        tile = tuning.few_settings(rows, width)
+        tile = tuning.few_settings(rows, width, panels.low_width)
         programs = cdiv(rows, tile["BLOCK_M"]) * panels.low_width
     elif kernel is expand_tiles:
         tile = tuning.expand_settings(has_tensor_cores)
@@ -320,8 +317,9 @@ def _plan(
         parts, owns_rows = cdiv(max(ranks), panels.block), kernel is shrink_many
         blocks = cdiv(rows if owns_rows else max(panels.widths), tuning.OWN)
         programs = blocks * len(panels.ranks) * parts
+        length = max(panels.widths) if owns_rows else rows
         step, stages = tuning.loop_settings(
-            programs, panels.block, is_masked, has_tensor_cores, device
+            kernel.__name__, programs, length, panels.block, is_masked, has_tensor_cores, device
         )
         m, n = (tuning.OWN, step) if owns_rows else (step, tuning.OWN)
         tile = {
@@ -331,4 +329,4 @@ def _plan(
             "BLOCK_N": n,
             "STAGES": stages,
         }
-    return _launch(kernel, WIDTH=width, PANELS=panels, **variant, **tile), programs
+    return cached_launch(kernel, WIDTH=width, PANELS=panels, **variant, **tile), programs

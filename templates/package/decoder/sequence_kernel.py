@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv
+from .._support.launch import Launch, cached_launch, cdiv
 from . import tuning
 from .mask_kernel import bits_of, flags_at, reach
 
@@ -300,7 +300,7 @@ def forward(
     y = q.new_empty(batch, queries, heads, size)
     padded = cdiv(queries, LARGEST_BLOCK.value) * LARGEST_BLOCK.value
     logsum = q.new_empty(batch, heads, padded, dtype=torch.float32) if for_backward else None
-    launch, own = _launch(attend_forward, shape, causal)
+    launch, own = _launch(attend_forward, shape, scalars, causal, q.get_device())
     launch(batch * heads * cdiv(queries, own), (*inputs, by_query, y, logsum), *scalars)
     return y, logsum
 
@@ -322,9 +322,9 @@ def backward(
     dq = q.new_empty_strided(q.shape, (queries * heads * size, size, heads * size, 1))
     dk = k.new_empty_strided(k.shape, (keys * key_heads * size, size, key_heads * size, 1))
     dv, shared = torch.empty_like(dk), (dy.contiguous(), logsum, torch.empty_like(logsum))
-    launch, own = _launch(queries_backward, shape, causal)
+    launch, own = _launch(queries_backward, shape, scalars, causal, q.get_device())
     launch(batch * heads * cdiv(queries, own), (*inputs, by_query, *shared, y, dq), *scalars)
-    launch, own = _launch(keys_backward, shape, causal)
+    launch, own = _launch(keys_backward, shape, scalars, causal, q.get_device())
     programs = batch * key_heads * cdiv(keys, own) * launch.settings["ROLES"]
     launch(programs, (*inputs, by_key, *shared, dk, dv), *scalars)
     return dq, dk, dv
@@ -349,9 +349,13 @@ def _with_step(x: Tensor) -> tuple[Tensor, int]:
     return x.contiguous(), 1
 
 
-@functools.cache
-def _launch(kernel: Any, shape: tuple[int, ...], causal: bool) -> tuple[Launch, int]:
+@functools.lru_cache(maxsize=4096)
+def _launch(
+    kernel: Any, shape: tuple[int, ...], scalars: tuple, causal: bool, device: int
+) -> tuple[Launch, int]:
     """The launch, and the tokens that each of its programs owns."""
     sizes = dict(zip(("HEADS", "KEY_HEADS", "SIZE", "Q_STEP", "K_STEP", "V_STEP"), shape))
-    settings = tuning.sequence_settings(kernel.__name__, sizes["SIZE"])
-    return Launch(kernel, **sizes, CAUSAL=causal, **settings), settings["OWN"]
+    (heads, _, size, *_), (batch, masks, queries, keys, _) = shape, scalars
+    work = batch * heads * queries, keys, size, masks > 0, causal
+    settings = tuning.sequence_settings(kernel.__name__, *work, device)
+    return cached_launch(kernel, **sizes, CAUSAL=causal, **settings), settings["OWN"]

@@ -1,10 +1,13 @@
 """Launch settings for attention by rule, as measured on Hopper."""
 
+import functools
+from typing import Any
+
 import triton
-from torch import Tensor
 
 from .._support.backend import INTERPRETED
-from .._support.launch import is_hopper, processor_count
+from .._support.card_table import every, tuned
+from .._support.launch import is_hopper, processor_count, shared_bytes
 from ..mlp.tuning import SHORT_MATMUL
 
 # For one token, programs share out the cache in spans.
@@ -33,7 +36,18 @@ def span_count(length: int, size: int, key_heads: int, masked: bool, device: int
     return min(MOST_SPANS, max(1, round(programs / key_heads)))
 
 
-def span_settings(size: int, itemsize: int, short: bool, device: int) -> dict[str, int]:
+def _span_candidates(group: int, size: int, itemsize: int, device: int, **_: Any) -> list[Any]:
+    block = max(16, triton.next_power_of_2(size))
+    found = every(BLOCK_SIZE=[block], BLOCK_KEYS=(32, 64), num_warps=(2, 4), num_stages=(1, 2, 3))
+    tokens = shared_bytes(device) // (block * itemsize) - 2 * max(16, group)
+    return [tile for tile in found if 2 * tile["BLOCK_KEYS"] * tile["num_stages"] <= tokens]
+
+
+@tuned(_span_candidates, near=["cached"])
+def span_settings(
+    cached: int, group: int, size: int, itemsize: int, short: bool, device: int
+) -> dict[str, int]:
+    """`cached` counts the keys of all the heads in the batch."""
     block = max(16, triton.next_power_of_2(size))
     tile_bytes = 32768 if is_hopper(device) else 8192  # by shared memory
     keys = min(SHORT_SPAN if short else 64, max(16, tile_bytes // (block * itemsize**2 // 2)))
@@ -45,21 +59,55 @@ def combine_settings(size: int) -> dict[str, int]:
     return {"BLOCK_SPANS": MOST_SPANS, "BLOCK_SIZE": triton.next_power_of_2(size), "num_warps": 4}
 
 
-def sequence_settings(kernel: str, size: int) -> dict[str, int]:
+def _sequence_candidates(kernel: str, size: int, device: int, **_: Any) -> list[dict[str, int]]:
+    """Shared memory holds two tiles of a program's own tokens, and two more for each stage."""
+    tokens = shared_bytes(device) // (4 * triton.next_power_of_2(size))
+    return [
+        _sequence_tile(kernel, size, own, others, own // 16, stages)
+        for own in (64, 128)
+        for others in (32, 64)
+        for stages in (2, 3)
+        if own + stages * others <= tokens
+    ]
+
+
+@tuned(_sequence_candidates, near=["rows", "keys"])
+def sequence_settings(
+    kernel: str, rows: int, keys: int, size: int, masked: bool, causal: bool, device: int
+) -> dict[str, int]:
+    """`rows` counts the queries of all the heads in the batch."""
     padded = max(64, triton.next_power_of_2(size))
-    own, others, warps, stages = (64, 32, 4, 1) if INTERPRETED else BLOCKS[kernel][padded]
+    blocks = BLOCKS[kernel][padded] if is_hopper(device) else (64, 32, 4, 1)
+    return _sequence_tile(kernel, size, *blocks)
+
+
+def _sequence_tile(
+    kernel: str, size: int, own: int, others: int, warps: int, stages: int
+) -> dict[str, int]:
     # For wide heads, the gradients of k and of v each get a program, or the registers would spill.
-    roles = {"ROLES": 1 + (padded > 128)} if kernel == "keys_backward" else {}
+    roles = {"ROLES": 1 + (size > 128)} if kernel == "keys_backward" else {}
     return {"OWN": own, "OTHERS": others, **roles, "num_warps": warps, "num_stages": stages}
 
 
-def beats_sdpa(q: Tensor, k: Tensor, masked: bool, training: bool) -> bool:
+@functools.lru_cache(maxsize=4096)
+@tuned(lambda itemsize, **_: [True] if itemsize == 2 else [], near=["batch", "queries", "keys"])
+def beats_sdpa(
+    batch: int,
+    heads: int,
+    queries: int,
+    size: int,
+    key_heads: int,
+    keys: int,
+    itemsize: int,
+    masked: bool,
+    training: bool,
+    device: int,
+) -> bool:
     """As measured on Hopper. With no mask to skip by, the gain is the host's time alone."""
-    if q.element_size() != 2 or not (INTERPRETED or is_hopper(q.get_device())):
+    if itemsize != 2 or not (INTERPRETED or is_hopper(device)):
         return False
-    batch, key_heads, keys, _ = k.shape
     # A block of keys loops over all the query heads that share it, while other SMs may be idle.
-    has_long_loops = training and q.numel() > batch * key_heads * 2**20
+    has_long_loops = training and heads * queries * size > key_heads * 2**20
     if masked:
-        return not has_long_loops or k.numel() >= 2**19
-    return not has_long_loops and 2 * q.numel() * keys <= SHORT_MATMUL
+        return not has_long_loops or batch * key_heads * keys * size >= 2**19
+    return not has_long_loops and 2 * batch * heads * queries * size * keys <= SHORT_MATMUL

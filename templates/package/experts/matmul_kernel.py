@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._support.launch import Launch, Operand, cdiv, take_turn
+from .._support.launch import Launch, Operand, cached_launch, cdiv, take_turn
 from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, unpair, within
@@ -185,12 +185,12 @@ def multiply(
     A layer in FP8 has a `packing`, and its bytes as its `weight`.
     """
     weight, bias = layer.weight, layer.bias
-    n, pairing = layer.outputs(), gate.pairing if gate else None
-    y = x.new_empty((len(order.slots), n // 2 if pairing else n))
+    rows, n, pairing = len(order.slots), layer.outputs(), gate.pairing if gate else None
+    y = x.new_empty((rows, n // 2 if pairing else n))
     aligned = weight.data_ptr() % 16 == x.data_ptr() % 16 == 0
     format, (_, scales) = layer.packing or (None, (None, None))
     variant = gate, gather * order.top_k, order.block, x.dtype, x.get_device(), aligned
-    launch, resident = _rows_launch(weight.shape, weight.stride(), format, *variant)
+    launch, resident = _rows_launch(rows, weight.shape, weight.stride(), format, *variant)
     tile = launch.settings
     block_m, block_n, block_k = tile["BLOCK_M"], tile["BLOCK_N"], tile["BLOCK_K"]
     operands: list[Operand] = [x, weight, scales, bias, y, saved]
@@ -206,9 +206,9 @@ def multiply(
 
 def outer_products(a: Tensor, b: Tensor, order: Order) -> Tensor:
     """For each expert, `a.T @ b` over its rows."""
-    experts, m, n = len(order.bounds) // 2, a.shape[1], b.shape[1]
+    experts, (rows, m), n = len(order.bounds) // 2, a.shape, b.shape[1]
     y = a.new_empty((experts, m, n))
-    launch, resident = _outer_launch(experts, m, n, order.block, a.dtype, a.get_device())
+    launch, resident = _outer_launch(rows, experts, m, n, order.block, a.dtype, a.get_device())
     block_m, block_n, block_k = (launch.settings[f"BLOCK_{axis}"] for axis in "MNK")
     operands: list[Operand] = [a, b, y]
     if launch.settings["TILES"]:
@@ -228,8 +228,9 @@ def _weight_tiles(weight: Tensor, pairing: Optional[str], block_n: int, block_k:
     return TensorDescriptor(weight, shape, [n // parts * k, k, 1], block)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _rows_launch(
+    rows: int,
     shape: tuple[int, int, int],
     strides: tuple[int, int, int],
     format: Any,
@@ -244,21 +245,23 @@ def _rows_launch(
     pairing = gate.pairing if gate else None
     dense = strides == (n * k, k, 1) or (strides == (n * k, 1, n) and pairing != "halves")
     describable = aligned and dense and n % 8 == k % 8 == 0  # rows start on 16 bytes
-    tile = dict(tuning.rows_settings(block, bool(gather), describable, dtype, device))
+    matmul = tuning.Matmul(n, k, block, bool(gather), describable, dtype)
     unpacking = dict.fromkeys(["PACKED", "VALUES", "SCALES"])
-    if format is not None:
-        tile = tuning.fp8_rows_settings(block, format.group, dtype, device)
+    if format is None:
+        tile = dict(tuning.rows_settings(rows, matmul, device))
+    else:
+        tile = dict(tuning.fp8_rows_settings(rows, matmul, format.group, device))
         unpacking = format.constants(k, 1, device)
     resident = tile.pop("resident", None)
     steps = constants(gate) if gate else {"GATE": None, "SETTINGS": None, "PAIRING": None}
     layout = {"SHAPE": tuple(shape), "STRIDES": strides, "GATHER": gather, "BLOCK_M": block}
-    return Launch(multiply_rows, **layout, **unpacking, **steps, **tile), resident
+    return cached_launch(multiply_rows, **layout, **unpacking, **steps, **tile), resident
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _outer_launch(
-    experts: int, m: int, n: int, block: int, dtype: torch.dtype, device: int
+    rows: int, experts: int, m: int, n: int, block: int, dtype: torch.dtype, device: int
 ) -> tuple[Launch, Optional[int]]:
-    tile = dict(tuning.outer_settings(block, m, n, dtype, device))
+    tile = dict(tuning.outer_settings(rows, block, m, n, dtype, device))
     resident = tile.pop("resident", None)
-    return Launch(sum_outer_products, EXPERTS=experts, M=m, N=n, **tile), resident
+    return cached_launch(sum_outer_products, EXPERTS=experts, M=m, N=n, **tile), resident

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, take_turn
+from .._support.launch import Launch, cached_launch, cdiv, take_turn
 from .._support.projection import Projection
 from . import tuning
 from .gate_kernel import columns, strided, within
@@ -120,8 +120,8 @@ def forward(
     """The weights' rows are contiguous."""
     (tokens, top_k), (_, outer, inner) = index.shape, down.weight.shape
     hidden, y = x.new_empty((tokens * top_k, inner)), x.new_empty((tokens, outer))
-    first = _up_launch(up.weight.shape, up.weight.stride(), top_k, gate)
-    second = _down_launch(down.weight.shape, down.weight.stride(), top_k)
+    first = _up_launch(tokens, up.weight.shape, up.weight.stride(), top_k, gate)
+    second = _down_launch(tokens, down.weight.shape, down.weight.stride(), top_k)
     programs = len(hidden) * cdiv(inner, first.settings["BLOCK_N"])
     first(programs, (x, index, up.weight, up.bias, hidden), len(hidden))
     programs = tokens * cdiv(outer, second.settings["BLOCK_N"])
@@ -130,13 +130,19 @@ def forward(
 
 
 @functools.cache
-def _up_launch(shape: tuple[int, ...], strides: tuple[int, ...], top_k: int, gate: Gate) -> Launch:
+def _up_launch(
+    tokens: int, shape: tuple[int, ...], strides: tuple[int, ...], top_k: int, gate: Gate
+) -> Launch:
     sizes = {"SHAPE": tuple(shape), "STRIDES": strides, "TOP_K": top_k}
-    return Launch(stream_up, **sizes, **constants(gate), **tuning.stream_up_settings(shape[2]))
+    tile = tuning.stream_up_settings(tokens * top_k * shape[1], shape[2])
+    return cached_launch(stream_up, **sizes, **constants(gate), **tile)
 
 
 @functools.cache
-def _down_launch(shape: tuple[int, ...], strides: tuple[int, ...], top_k: int) -> Launch:
+def _down_launch(
+    tokens: int, shape: tuple[int, ...], strides: tuple[int, ...], top_k: int
+) -> Launch:
     choices = triton.next_power_of_2(top_k)
     sizes = {"SHAPE": tuple(shape), "STRIDES": strides, "TOP_K": top_k, "CHOICES": choices}
-    return Launch(stream_down, **sizes, **tuning.stream_down_settings(shape[2], choices))
+    tile = tuning.stream_down_settings(tokens * top_k * shape[1], shape[2], choices)
+    return cached_launch(stream_down, **sizes, **tile)

@@ -5,13 +5,14 @@ They were measured on Hopper. Other cards, and float32, get small tiles that fit
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from .._support.backend import INTERPRETED
-from .._support.launch import is_hopper, processor_count
+from .._support.backend import INTERPRETED, nvidia_arch
+from .._support.card_table import every, tuned
+from .._support.launch import is_hopper, processor_count, shared_bytes
 from .._support.projection import Projection
 
 Settings = dict[str, Any]
@@ -40,7 +41,19 @@ def block_rows(slots: int, experts: int, dtype: torch.dtype) -> int:
     return block if dtype.itemsize == 2 or INTERPRETED else min(block, 64)
 
 
-def stream_up_settings(k: int) -> Settings:
+def _stream_candidates(k: int, choices: int = 1, **_: Any) -> list[Settings]:
+    """A thread takes 8 to 32 values."""
+    blocks = [block for block in (128, 256, 512, 1024, 2048) if block < 2 * k]
+    return [
+        tile
+        for tile in every(BLOCK_N=(1, 2, 4), BLOCK_K=blocks[-3:], num_warps=(2, 4, 8))
+        if 256 <= tile["BLOCK_N"] * tile["BLOCK_K"] * choices // tile["num_warps"] <= 1024
+    ]
+
+
+@tuned(_stream_candidates, near=["outputs"])
+def stream_up_settings(outputs: int, k: int) -> Settings:
+    """`outputs` counts those of all the slots, here and below."""
     if INTERPRETED:  # the interpreter's time grows with the number of programs
         return {"BLOCK_N": 64, "BLOCK_K": 256, "num_warps": 16}
     if k % 2048 == 0:
@@ -48,18 +61,51 @@ def stream_up_settings(k: int) -> Settings:
     return {"BLOCK_N": 2, "BLOCK_K": min(1024, triton.next_power_of_2(k)), "num_warps": 4}
 
 
-def stream_down_settings(k: int, choices: int) -> Settings:
+@tuned(_stream_candidates, near=["outputs"])
+def stream_down_settings(outputs: int, k: int, choices: int) -> Settings:
     if INTERPRETED:
         return {"BLOCK_N": 64, "BLOCK_K": max(256 // choices, 8), "num_warps": 16}
     block = max(min(k & -k, 2048 // choices), 128)  # a block that divides k needs no mask
     return {"BLOCK_N": 1, "BLOCK_K": block, "num_warps": 8 if block * choices >= 2048 else 4}
 
 
-def rows_settings(
+class Matmul(NamedTuple):
+    """What the settings of `multiply_rows` depend on, beside its number of rows."""
+
+    n: int
+    k: int
+    block: int
+    gathers: bool
+    describable: bool
+    dtype: torch.dtype
+
+
+def _rows_candidates(matmul: Matmul, device: int, group: int = 0, **_: Any) -> list[Settings]:
+    _, _, block, gathers, describable, dtype = matmul
+    if dtype.itemsize != 2:
+        return []
+    if block <= 32:
+        tiles = every(BLOCK_N=(32, 64, 128), BLOCK_K=(64, 128), num_stages=(3, 5))
+    else:
+        tiles = every(BLOCK_N=[128], BLOCK_K=(32, 64), num_warps=(4, 8), num_stages=(3, 4))
+        tiles += every(BLOCK_N=[256], BLOCK_K=(32, 64), num_warps=[8], num_stages=(3, 4))
+    found = [{**_common(dtype), "X_TILES": False, "WEIGHT_TILES": False, **tile} for tile in tiles]
+    if block == 128 and describable and not group and nvidia_arch(device) >= 90:
+        copied = {"WEIGHT_TILES": True, "X_TILES": not gathers, "resident": processor_count(device)}
+        found += [{**tile, **copied} for tile in found if tile["BLOCK_K"] == 64]
+    return [t for t in found if group % t["BLOCK_K"] == 0 and _fits(t, block, 2**15, device)]
+
+
+@tuned(_rows_candidates, near=["rows"])
+def rows_settings(rows: int, matmul: Matmul, device: int) -> Settings:
+    return _rows_tile(*matmul[2:], device)
+
+
+def _rows_tile(
     block: int, gathers: bool, describable: bool, dtype: torch.dtype, device: int
 ) -> Settings:
     plain = {**_common(dtype), "X_TILES": False, "WEIGHT_TILES": False}
-    if not _is_tuned(dtype, device):
+    if not _takes_large_tiles(dtype, device):
         return {**plain, **_small_tiles(dtype), "num_warps": 8 if block == 128 else 4}
     if block <= 32:  # bound by reading the weights
         return {**plain, "BLOCK_N": 64, "BLOCK_K": 128, "num_stages": 5 if block == 16 else 3}
@@ -71,17 +117,38 @@ def rows_settings(
     return tile
 
 
-def fp8_rows_settings(block: int, group: int, dtype: torch.dtype, device: int) -> Settings:
+@tuned(_rows_candidates, near=["rows"])
+def fp8_rows_settings(rows: int, matmul: Matmul, group: int, device: int) -> Settings:
     """A step takes no more than `group` inputs, which share a scale."""
-    tile = rows_settings(block, True, False, dtype, device)
-    if block == 128 and _is_tuned(dtype, device):  # two programs share an SM, as one unpacks
+    block, dtype = matmul.block, matmul.dtype
+    tile = _rows_tile(block, True, False, dtype, device)
+    if block == 128 and _takes_large_tiles(
+        dtype, device
+    ):  # two programs share an SM, as one unpacks
         tile.update(BLOCK_N=128, num_warps=4, num_stages=3)
     return {**tile, "BLOCK_K": math.gcd(tile["BLOCK_K"], group)}
 
 
-def outer_settings(block: int, m: int, n: int, dtype: torch.dtype, device: int) -> Settings:
+def _outer_candidates(
+    block: int, m: int, n: int, dtype: torch.dtype, device: int, **_: Any
+) -> list[Settings]:
+    if dtype.itemsize != 2:
+        return []
+    tiles = every(BLOCK_N=[128], BLOCK_K=(32, 64), num_warps=(4, 8), num_stages=(3, 4))
+    tiles += every(BLOCK_N=[256], BLOCK_K=[32], num_warps=[8], num_stages=(3, 6))
+    found = [{**_common(dtype), "TILES": False, "BLOCK_M": 128, **tile} for tile in tiles]
+    if m % 8 == n % 8 == 0 and nvidia_arch(device) >= 90:
+        copied = {"TILES": True, "BLOCK_K": min(block, 32), "resident": processor_count(device)}
+        found += [{**tile, **copied} for tile in found]
+    return [tile for tile in found if _fits(tile, 128, 256 * tile["BLOCK_N"], device)]
+
+
+@tuned(_outer_candidates, near=["rows"])
+def outer_settings(
+    rows: int, block: int, m: int, n: int, dtype: torch.dtype, device: int
+) -> Settings:
     plain = {**_common(dtype), "TILES": False}
-    if not _is_tuned(dtype, device):
+    if not _takes_large_tiles(dtype, device):
         small = _small_tiles(dtype)
         return {**plain, **small, "BLOCK_M": small["BLOCK_N"], "BLOCK_K": 32}
     if m % 8 or n % 8:
@@ -100,7 +167,13 @@ def moving_settings(kernel: str, width: int) -> Settings:
     return {"BLOCK_ROWS": rows, "BLOCK_COLS": columns, "num_warps": 16 if INTERPRETED else 4}
 
 
-def _is_tuned(dtype: torch.dtype, device: int) -> bool:
+def _fits(tile: Settings, height: int, stored: int, device: int) -> bool:
+    """In 16 bits. A persistent kernel holds `stored` bytes of its result beside the pipeline."""
+    pipeline = 2 * tile["num_stages"] * tile["BLOCK_K"] * (height + tile["BLOCK_N"])
+    return pipeline + stored * ("resident" in tile) <= shared_bytes(device)
+
+
+def _takes_large_tiles(dtype: torch.dtype, device: int) -> bool:
     return dtype.itemsize == 2 and (INTERPRETED or is_hopper(device))
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, prefetch, take_turn
+from .._support.launch import Launch, cached_launch, cdiv, prefetch, take_turn
 from .._support.partial_sums import new_parts, totals
 from . import tuning
 from .reference import result_dtype
@@ -131,7 +131,7 @@ def forward(
     width = x.shape[-1]
     rows = x.numel() // width
     y = torch.empty_like(x, dtype=result_dtype(x, weight, cast_first))
-    launch = _forward_launch(width, centered, offset, cast_first)
+    launch = _forward_launch(width, centered, offset, cast_first, rows)
     launch(cdiv(rows, launch.settings["BLOCK_ROWS"]), (x, weight, bias, y), rows, eps)
     return y
 
@@ -148,7 +148,7 @@ def backward(
     """The gradients of `x`, and of whichever of `weight` and `bias` there are."""
     width = x.shape[-1]
     rows = x.numel() // width
-    launch, most_programs = _backward_launch(width, centered, offset, x.get_device())
+    launch, most_programs = _backward_launch(width, centered, offset, rows, x.get_device())
     programs = min(cdiv(rows, launch.settings["BLOCK_ROWS"]), most_programs)
     dx = torch.empty_like(x)
     parts = [new_parts(programs, parameter) for parameter in (weight, bias)]
@@ -156,14 +156,18 @@ def backward(
     return [dx, *totals(parts, (weight, bias))]
 
 
-@functools.cache
-def _forward_launch(width: int, centered: bool, offset: float, cast_first: bool) -> Launch:
+@functools.lru_cache(maxsize=4096)
+def _forward_launch(
+    width: int, centered: bool, offset: float, cast_first: bool, rows: int = 1
+) -> Launch:
     variant = {"WIDTH": width, "CENTERED": centered, "OFFSET": offset, "CAST_FIRST": cast_first}
-    return Launch(layer_norm_forward, **variant, **tuning.forward_settings(width))
+    return cached_launch(layer_norm_forward, **variant, **tuning.forward_settings(rows, width))
 
 
-@functools.cache
-def _backward_launch(width: int, centered: bool, offset: float, device: int) -> tuple[Launch, int]:
-    settings, most_programs = tuning.backward_settings(width, device)
+@functools.lru_cache(maxsize=4096)
+def _backward_launch(
+    width: int, centered: bool, offset: float, rows: int, device: int
+) -> tuple[Launch, int]:
+    settings, most_programs = tuning.backward_settings(rows, width, device)
     variant = {"WIDTH": width, "CENTERED": centered, "OFFSET": offset}
-    return Launch(layer_norm_backward, **variant, **settings), most_programs
+    return cached_launch(layer_norm_backward, **variant, **settings), most_programs

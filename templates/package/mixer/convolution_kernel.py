@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv
+from .._support.launch import Launch, cached_launch, cdiv
 from .._support.partial_sums import new_parts, totals
 from ..mlp.activation_kernel import value_and_slope
 from ..mlp.low_rank import three
@@ -236,7 +236,9 @@ def forward(x: Tensor, weight: Tensor, *others: Optional[Tensor], parts: Parts) 
     """The convolved parts. `others` are the bias, the window, the sequences and the mask."""
     batch, tokens, _ = x.shape
     results = [x.new_empty(batch, tokens, span.width) for span in parts.convolved]
-    launch, across, length = _plan(convolve_forward, parts, weight.shape, x.get_device())
+    launch, across, length = _plan(
+        convolve_forward, batch * tokens, parts, weight.shape, x.get_device()
+    )
     launch(batch * cdiv(tokens, length) * across, (x, weight, *others, *three(results)), tokens)
     return results
 
@@ -250,7 +252,9 @@ def backward(
     """
     x, weight, bias, *_ = tensors
     (batch, tokens, _), count = x.shape, len(parts.convolved)
-    launch, across, length = _plan(convolve_backward, parts, weight.shape, x.get_device())
+    launch, across, length = _plan(
+        convolve_backward, batch * tokens, parts, weight.shape, x.get_device()
+    )
     tiles, dx = batch * cdiv(tokens, length), torch.empty_like(x)
     learnt = tuple(p if is_needed else None for p, is_needed in zip((weight, bias), needs))
     shares = [new_parts(tiles, parameter) for parameter in learnt]
@@ -263,13 +267,15 @@ def backward(
     return dx, dweight, dbias
 
 
-@functools.cache
-def _plan(kernel: Any, parts: Parts, shape: torch.Size, device: int) -> tuple[Launch, int, int]:
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    kernel: Any, rows: int, parts: Parts, shape: torch.Size, device: int
+) -> tuple[Launch, int, int]:
     """The launch, its tiles across the channels, and a tile's tokens."""
     channels, _, taps = shape
-    tile = tuning.convolution_settings(channels, kernel is convolve_backward, device)
+    tile = tuning.convolution_settings(rows, channels, kernel is convolve_backward, device)
     spans = dict(zip(("FIRST", "SECOND", "THIRD"), three(parts.convolved)))
-    launch = Launch(
+    launch = cached_launch(
         kernel, **spans, CHANNELS=channels, TAPS=taps, ACTIVATION=parts.activation, **tile
     )
     return launch, cdiv(channels, tile["BLOCK_COLS"]), tile["LANES"] * tile["TURNS"]

@@ -1,8 +1,11 @@
 """Launch settings for the mixers' kernels by rule, as measured on Hopper."""
 
+from typing import Any
+
 import triton
 
 from .._support.backend import INTERPRETED
+from .._support.card_table import every, tuned
 from .._support.launch import is_hopper
 from .._support.tiling import Tuning
 
@@ -12,7 +15,13 @@ GATES = Tuning(512, 4)
 WINDOW_COLS = 4096 if INTERPRETED else 256  # the channels of one program, for one token
 
 
-def convolution_settings(width: int, backward: bool, device: int) -> dict[str, int]:
+def _convolution_candidates(width: int, **_: Any) -> list[dict[str, int]]:
+    cols = min(triton.next_power_of_2(width), 128)
+    return every(LANES=[2], TURNS=(16, 32, 64), BLOCK_COLS=[cols], num_warps=[2], STAGES=(1, 2, 3))
+
+
+@tuned(_convolution_candidates, near=["rows"])
+def convolution_settings(rows: int, width: int, backward: bool, device: int) -> dict[str, int]:
     """A tile's rows are `LANES` places in the sequence, and each moves on `TURNS` times."""
     cols = triton.next_power_of_2(width)
     if INTERPRETED:  # its time grows with the number of programs and turns

@@ -1,6 +1,7 @@
 """Launching the kernels for packed weights. Tensors are contiguous."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Optional
 
@@ -63,10 +64,11 @@ def _plan(
     device: int,
 ) -> Plan:
     n, steps = sum(sizes), {"ACTIVATION": activation, "GAIN": gain}
+    kind = tuning.Kind(format.per_byte, math.gcd(format.group, 128), bool(format.table))
     if rows == 1:
-        tile = _constants(format, k, device, tuning.row_settings(format, n, k))
+        tile = _constants(format, k, device, tuning.row_settings(kind, n, k))
         return plan_for(packed_row, sizes, ranks, gated, OFFSET=offset, **steps, **tile)
-    tile = _constants(format, k, device, tuning.rows_settings(format, rows, n, k, gated, device))
+    tile = _constants(format, k, device, tuning.rows_settings(kind, rows, n, k, gated, device))
     launch, across, outputs = plan_for(packed_rows, sizes, ranks, gated, **steps, **tile)
     return Plan(launch, across * cdiv(rows, tile["BLOCK_M"]), outputs)
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, take_turn
+from .._support.launch import Launch, cached_launch, take_turn
 from ..attention.pairing_kernel import pairing
 from ..attention.reference import rotary_width
 from . import tuning
@@ -108,9 +108,10 @@ def rotate(
         k, new_k = _by_rows(k), k.new_empty(k.shape)
         k_heads, k_strides = k.shape[2], k.stride()[:3]
     batch_stride, token_stride, step = cos.stride()
-    launch = _launch(heads, k_heads, size, rotary_width(cos, angles), pairs, angles, step, backward)
+    rotary, count = rotary_width(cos, angles), batch * tokens
+    launch = _launch(count, heads, k_heads, size, rotary, pairs, angles, step, backward)
     launch(
-        batch * tokens * (2 if k_heads else 1),
+        count * (2 if k_heads else 1),
         (q, k, cos, sin, new_q, new_k),
         *q.stride()[:3],
         *k_strides,
@@ -125,11 +126,19 @@ def _by_rows(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _launch(
-    q: int, k: int, size: int, rotary: int, pairs: str, angles: str, step: int, backward: bool
+    tokens: int,
+    q: int,
+    k: int,
+    size: int,
+    rotary: int,
+    pairs: str,
+    angles: str,
+    step: int,
+    backward: bool,
 ) -> Launch:
-    return Launch(
+    return cached_launch(
         rotate_tokens,
         Q=q,
         K=k,
@@ -139,5 +148,5 @@ def _launch(
         ANGLES=angles,
         ANGLE_STEP=step,
         BACKWARD=backward,
-        num_warps=tuning.warps(q, size),
+        num_warps=tuning.warps(tokens, q, size, backward),
     )
