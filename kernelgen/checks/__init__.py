@@ -7,7 +7,7 @@ from ..core.commands import command
 from ..core.errors import UsageError
 from ..core.project import StrPath
 from ..loading.package import open_package, require_uses
-from .catalog import COMPILING, STARTED_WITH, group_of, select
+from .catalog import COMPILING, STARTED_WITH, group_of, select, without_a_model
 from .job import Job, Options
 from .report import CheckResult, Report
 from .supervisor import supervise, warm_worker
@@ -41,6 +41,13 @@ def check(
     if not 0 <= seed < 2**32:
         raise UsageError(f"The seed can't be {seed}.", f"Choose one from 0 to {2**32 - 1}.")
     package = open_package(target, use=use, trust_remote_code=trust_remote_code)
+    if not package.has_model:
+        if model is not None or use:
+            raise UsageError(
+                f"{package} was written with --from, so it has no model of Transformers.",
+                "Leave out --model and --use.",
+            )
+        names = without_a_model(names, only, with_)
     needs_mapping = any(group_of(name) != "package" for name in names)
     # Someone's project may have only functions. Then the checks of layers are skipped.
     if needs_mapping and not package.generated and (package.layer_classes or not package.project):

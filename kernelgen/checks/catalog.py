@@ -73,12 +73,24 @@ OPTIONAL = tuple(
 DEFAULT = tuple(name for names in GROUPS.values() for name in names)
 
 
+# For a package that `--from` wrote, a file in original/ takes the place of the check of its name.
+FOR_ORIGINALS = ("card", "mapping", "kernel-ran", "train", "sizes", "widths")
+NEED_A_MODEL = {*GROUPS["model"], "loss-sizes", "routing", "large", *OPTIONAL} - {*FOR_ORIGINALS}
+
+
 def group_of(name: str) -> str:
     return next((group for group, names in GROUPS.items() if name in names), "optional")
 
 
-def load(name: str) -> ModuleType:
-    return import_module(f".{group_of(name)}.{name.replace('-', '_')}", __package__)
+def load(name: str, has_model: bool = True) -> ModuleType:
+    folder = "original" if name in FOR_ORIGINALS and not has_model else group_of(name)
+    return import_module(f".{folder}.{name.replace('-', '_')}", __package__)
+
+
+def without_a_model(names: Sequence[str], *typed: Sequence[str]) -> tuple[str, ...]:
+    """Those that need a model are left out, unless they were asked for by name."""
+    asked = {word for words in typed for word in _words(words)}
+    return tuple(name for name in names if name in asked or name not in NEED_A_MODEL)
 
 
 def select(only: Sequence[str] = (), with_: Sequence[str] = ()) -> tuple[str, ...]:

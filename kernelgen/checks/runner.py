@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import KernelgenError
 from ..loading.package import Package
 from ..model import ModelSource
+from ..model.original import Originals
 from . import catalog
+from .harness.examples import ExampleSubject
 from .harness.setup import OnStep
 from .harness.subject import Subject
 from .harness.verdict import Failed, Skipped, as_failure
@@ -30,7 +33,7 @@ def check_here(
 
 def results(
     package: Package,
-    source: ModelSource,
+    source: ModelSource | Originals,
     names: Sequence[str],
     options: Options,
     on_step: OnStep = lambda step, timed: None,
@@ -38,7 +41,8 @@ def results(
 ) -> Iterator[CheckResult]:
     with ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=scratch_under)))
-        subject = Subject(package, source, options, scratch, on_step, cleanup)
+        kind: Any = Subject if package.has_model else ExampleSubject
+        subject = kind(package, source, options, scratch, on_step, cleanup)
         loader_log = logging.getLogger("kernels")  # it warns of each layer that has no kernel
         cleanup.callback(loader_log.setLevel, loader_log.level)
         loader_log.setLevel(logging.ERROR)
@@ -56,8 +60,11 @@ def results(
 
 
 def _result(name: str, subject: Subject, reported: dict[Failed, str]) -> CheckResult:
+    has_model = subject.package.has_model
+    if name in catalog.NEED_A_MODEL and not has_model:
+        return CheckResult(name, "skipped", "It is for a model of Transformers, and there is none.")
     try:
-        return CheckResult(name, "passed", catalog.load(name).run(subject))
+        return CheckResult(name, "passed", catalog.load(name, has_model).run(subject))
     except Skipped as reason:
         return CheckResult(name, "skipped", str(reason))
     except KernelgenError:

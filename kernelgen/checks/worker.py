@@ -42,6 +42,7 @@ def warm_up_fully() -> bool:
 def run_job(send: Send, job: Job, scratch: Path) -> None:
     """Send `Ready`, then for each check a `Step` before each case, and its `CheckResult`."""
     from ..model import project_model
+    from ..model.original import Originals
     from .harness import machine
     from .runner import results
 
@@ -49,7 +50,12 @@ def run_job(send: Send, job: Job, scratch: Path) -> None:
     torch = import_module("torch")
     torch.set_num_threads(1 if COMPILING in job.names else max(1, torch.get_num_threads() - 1))
     os.chdir(job.folder)
-    source = project_model(job.package.project, job.model, trust_remote_code=job.trust_remote_code)
+    package, trust = job.package, job.trust_remote_code
+    source = (
+        project_model(package.project, job.model, trust_remote_code=trust)
+        if package.has_model
+        else Originals(", ".join(str(use.key) for use in package.uses))
+    )
     send(Ready(source.name, machine.describe(), machine.versions()))
     on_step = partial(_announce, send, job.timeout)
     for result in results(job.package, source, job.names, job.options, on_step, scratch):

@@ -24,6 +24,20 @@ def new(
     replaces: Annotated[
         str | None, typer.Option(metavar="CLASS", help="The model's class to replace.")
     ] = None,
+    from_: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="FILE.py:OBJECT",
+            help="A class or a function of yours, with no model. Also package.module:OBJECT.",
+        ),
+    ] = None,
+    example: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py", help="Defines get_init_inputs() and get_inputs(), for --from."
+        ),
+    ] = None,
     model: Model = None,
     inputs: Inputs = None,
     backend: writing.Backend = None,
@@ -51,10 +65,12 @@ def new(
         typer.Option("--list", help="Show the recipes.", callback=_list_recipes, is_eager=True),
     ] = False,
 ) -> None:
-    """Write a kernel that replaces one class of a model."""
+    """Write a kernel for one class of a model, or for a class or a function of your own."""
     written = kernelgen.new(
         name,
         replaces=replaces,
+        from_=from_,
+        example=example,
         model=model,
         inputs=inputs,
         backend=backend,

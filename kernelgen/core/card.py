@@ -13,6 +13,9 @@ Key = str | tuple[tuple[str, str], ...]
 
 _PYTHON_BLOCK = re.compile(r"^```[ \t]*py(?:thon)?[ \t]*\n(.*?)^```", re.S | re.M | re.I)
 _ONE_LINE = re.compile(r'(get_kernel\(\s*)"[^"]+"(,\s*version=)\d+(?=[^()]*\)\.kernelize\()')
+_REPOSITORY = re.compile(
+    r"""(\b(?:LayerRepository|get_kernel)\(\s*)["'][^"']+["']([^()]*?\bversion=)\d+"""
+)
 _REGISTER = "replace_kernel_forward_from_hub"
 
 
@@ -51,9 +54,9 @@ def find_mapping(tree: ast.AST) -> tuple[ast.Call, ast.Dict]:
 def read_uses(card: str) -> tuple[Use, ...]:
     """The mapping that `card` shows, read without running it. Empty when it shows none."""
     code = find_snippet(card)
-    if code is None:
-        return ()
     try:
+        if code is None:
+            return tuple(use for code in plain_snippets(card) for use in _plain_uses(code))
         tree = ast.parse(code)
         registered = _registered_classes(tree)
         return tuple(
@@ -61,10 +64,53 @@ def read_uses(card: str) -> tuple[Use, ...]:
             for key, value in ast.literal_eval(find_mapping(tree)[1]).items()
         )
     except (SyntaxError, ValueError, TypeError, LookupError, AttributeError) as error:
+        if code is None:
+            raise UsageError(
+                f"A snippet on the card can't be read: {error}", "Restore it."
+            ) from None
         raise UsageError(
             f"The card's KernelConfig snippet can't be read: {error}",
             'Write its mapping as a literal: KernelConfig({"RMSNorm": "owner/repo:Layer"})',
         ) from None
+
+
+def plain_snippets(card: str) -> list[str]:
+    """On a card that `--from` wrote, the code that loads each kernel without Transformers."""
+    if find_snippet(card) or not re.search(r"^- kernelgen$", card, re.M):
+        return []
+    blocks = (block[1] for block in _PYTHON_BLOCK.finditer(card))
+    return [code for code in blocks if _REPOSITORY.search(code)]
+
+
+def _plain_uses(code: str) -> list[Use]:
+    """`{"Class": {device: LayerRepository(...)}}`, and `name = get_kernel(...).name`."""
+    uses = []
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.Assign(value=ast.Attribute(value=ast.Call() as call, attr=name)):
+                uses += [Use(name, name)] * (call in _calls(call, "get_kernel"))
+            case ast.Dict(keys=keys, values=values):
+                for key, value in zip(keys, values, strict=True):
+                    if key and isinstance(value, ast.Dict):
+                        given = [k for c in _calls(value, "LayerRepository") for k in c.keywords]
+                        names = [k.value for k in given if k.arg == "layer_name"]
+                        uses += [Use(*map(ast.literal_eval, (key, name))) for name in names[:1]]
+    return uses
+
+
+def write_plain_snippet(use: Use, *, repo_id: str, version: int, is_function: bool) -> str:
+    """The code that loads one kernel through the `kernels` library alone."""
+    source = f"{quoted(repo_id)}, version={version}, trust_remote_code=True"
+    if is_function:
+        return f"from kernels import get_kernel\n\n{use.layer} = get_kernel({source}).{use.layer}\n"
+    repository = f"LayerRepository({source}, layer_name={quoted(use.layer)})"
+    return f"""from kernels import LayerRepository, Mode, kernelize, {_REGISTER}, use_kernel_mapping
+
+{_REGISTER}({use.key}, {quoted(use.key)})
+mapping = {{{quoted(use.key)}: {{"cuda": {repository}}}}}
+with use_kernel_mapping(mapping):
+    kernelize(model, mode=Mode.TRAINING, device="cuda")  # this mode serves eval() too
+"""
 
 
 def parse_use(text: str) -> Use:
@@ -145,13 +191,19 @@ def entry_lines(use: Use, repo_id: str, version: int) -> list[str]:
 def with_repo(card: str, repo_id: str, version: int) -> str:
     """`card` with its snippets pointing at this repo and version, and nothing else changed."""
     code = find_snippet(card)
+
+    def here(found: re.Match[str]) -> str:
+        return f"{found[1]}{quoted(repo_id)}{found[2]}{version}"
+
     if code is None:
+        for plain in plain_snippets(card):
+            card = card.replace(plain, _REPOSITORY.sub(here, plain))
         return card
     layers = "|".join(re.escape(use.layer) for use in read_uses(card))
     pointed = re.sub(rf"""(?<=["'])[\w.-]+/[\w.-]+(?=:(?:{layers})["'])""", repo_id, code)
     pointed = re.sub(r"""(["']version["']\s*:\s*)\d+""", rf"\g<1>{version}", pointed)
     card = with_snippet(card, pointed)
-    return _ONE_LINE.sub(lambda found: f"{found[1]}{quoted(repo_id)}{found[2]}{version}", card)
+    return _ONE_LINE.sub(here, card)
 
 
 def quoted(text: object) -> str:

@@ -64,6 +64,11 @@ class Project:
         return self.name.replace("-", "_")
 
     @property
+    def has_model(self) -> bool:
+        """False if `--from` wrote it. `model` is then the name of a class or a function."""
+        return not any("from" in kernel.request for kernel in self.kernels)
+
+    @property
     def sources(self) -> Path:
         return self.root / "torch-ext" / self.module
 

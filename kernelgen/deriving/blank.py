@@ -62,7 +62,7 @@ def lifted(
         raise NoMatch("it overwrites an argument")
 
     values = {name: (name, value) for name, value in call.items() if name in read - {"self"}}
-    known = {"self": call["self"]}  # modules and configs, by their source
+    known = {name: call[name] for name in {"self"} & {*call}}  # modules and configs, by source
 
     def lift(node: ast.AST) -> ast.AST | None:
         if not (isinstance(node, ast.Attribute) and ast.unparse(node.value) in known):
@@ -155,6 +155,12 @@ def _example(value: Any) -> str:
         return code_of(value).template
     if not value.is_floating_point():
         return f"torch.zeros({list(value.shape)}, dtype={value.dtype})"
-    text = f"torch.randn({list(value.shape)})"
+    # What is positive in the example may have to be, as the argument of a logarithm does.
+    is_positive = value.numel() > 16 and bool((value > 0).all())
+    text = (
+        f"torch.rand({list(value.shape)}) + 0.5"
+        if is_positive
+        else f"torch.randn({list(value.shape)})"
+    )
     kinds = [kind.__name__ for kind in (nn.Parameter, nn.Buffer) if isinstance(value, kind)]
     return f"nn.{kinds[0]}({text})" if kinds else text

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.paths import PACKAGE_TEMPLATE
 from ..model import Call
+from ..model.original import Original
 from ..plan import stock_code as code
 from ..plan.compiling import compiles_whole
 from ..plan.names import module_name
@@ -26,6 +27,8 @@ class Stock:
     cls: Any
     calls: Sequence[Call]
     forward: ast.FunctionDef
+    # For a person's own code, a call that has values. `calls` may be on the meta device then.
+    real: Call | None = None
 
     @staticmethod
     def of(cls: Any, calls: Sequence[Call]) -> "Stock":
@@ -33,18 +36,45 @@ class Stock:
             raise NoMatch("it doesn't run on the twin's inputs, so a kernel for it can't be tested")
         return Stock(cls, calls, code.forward_of(cls, own_code=True))
 
+    @staticmethod
+    def of_original(original: Original, call: Call) -> "Stock":
+        """`cls` is a function, if `--from` names one."""
+        target = original.example.target
+        if original.example.is_function:
+            return Stock(target, [call], code.function_of(target), original.small)
+        forward = code.forward_of(code.owner_of(target), own_code=True)
+        if [argument.arg for argument in forward.args.args[:1]] != ["self"]:
+            raise NoMatch("its forward doesn't take `self` first, as a decorator's may not")
+        return Stock(target, [call], forward, original.small)
+
+    @property
+    def is_function(self) -> bool:
+        return not isinstance(self.cls, type)
+
+    @property
+    def name(self) -> str:
+        """How a layer names the class. A package can't import a person's own."""
+        return "" if self.is_function else "type(self)" if self.real else self.cls.__name__
+
     @property
     def globals(self) -> Mapping[str, Any]:
-        return {**inspect.unwrap(self.cls.forward).__globals__, self.cls.__name__: self.cls}
+        if self.is_function:
+            return code.scope_of(self.cls)
+        classes = {cls.__name__: cls for cls in (code.owner_of(self.cls), self.cls)}
+        return {**code.scope_of(inspect.unwrap(self.cls.forward)), **classes}
 
     @property
     def variables(self) -> list[Variables]:
-        return [variables_of(call.module, call.args, call.kwargs) for call in self.calls]
+        if not self.is_function:
+            return [variables_of(call.module, call.args, call.kwargs) for call in self.calls]
+        bound = inspect.signature(self.cls).bind(*self.calls[0].args, **self.calls[0].kwargs)
+        bound.apply_defaults()
+        return [bound.arguments]
 
     @property
     def is_decorated(self) -> bool:
         """If so, the body isn't all that runs. The experts' decorator picks a faster one."""
-        function = self.cls.forward
+        function = getattr(self.cls, "forward", None)
         while hasattr(function, "__wrapped__"):
             if not function.__code__.co_qualname.startswith(_HARMLESS):
                 return True
@@ -63,6 +93,7 @@ class LayerCode:
     stayed: tuple[str, ...] = ()  # what stays in PyTorch, and why
     launches_saved: int = 0
     copies_forward: bool = True
+    traced: Sequence[ast.stmt] | None = None  # the statements whose maths the ops took; None: any
 
     @property
     def provided(self) -> list[str]:
@@ -70,11 +101,11 @@ class LayerCode:
         return [*self.ops, "fall_back", "function_name", "is_stock", "Stock"]
 
 
-def op_name(layer: str, forward: ast.FunctionDef) -> str:
+def op_name(layer: str, forward: ast.FunctionDef, also_taken: Sequence[str] = ()) -> str:
     """An op can't have the name of a module that the package has or may gain, or of a variable."""
     # These folders' files have names that owners give their ops, such as `fp8`. None can clash.
     files = (p for p in PACKAGE_TEMPLATE.rglob("*") if p.parent.name not in ("mixer", "quantized"))
-    taken = {path.stem for path in files} | {"layers", "opaque", *RESERVED}
+    taken = {path.stem for path in files} | {"layers", "opaque", *RESERVED, *also_taken}
     taken |= code.names_read([forward]) | code.names_written([forward])
     return module_name(layer) + "_op" * (module_name(layer) in taken)
 
@@ -85,12 +116,11 @@ def in_folder(op: str, files: Mapping[str, str]) -> dict[str, str]:
 
 def derive_layer(stock: Stock, op: str, can_call_stock: bool = True) -> Iterator[LayerCode]:
     if stock.is_decorated:
-        raise NoMatch(
-            "a decorator decides what its forward runs, and Transformers keeps that choice"
-        )
-    name = stock.cls.__name__ * can_call_stock
+        keeps = "" if stock.real else ", and Transformers keeps that choice"
+        raise NoMatch(f"a decorator decides what its forward runs{keeps}")
+    name = stock.name * can_call_stock
     found = rewrite(stock.forward, stock.globals, stock.variables, op, name)
-    yield with_kernels(found, stock.calls[:1])
+    yield with_kernels(found, [stock.real or stock.calls[0]])
 
 
 def with_kernels(found: Rewritten, calls: Sequence[Call]) -> LayerCode:
@@ -115,7 +145,12 @@ def with_kernels(found: Rewritten, calls: Sequence[Call]) -> LayerCode:
         ),
         launches_saved=found.launches_saved,
         copies_forward=not found.is_whole,
+        traced=traced_statements(found),
     )
+
+
+def traced_statements(found: Rewritten) -> list[ast.stmt]:
+    return [statement for stretch in found.used for statement in stretch.statements]
 
 
 def _test_sizes(example: Example) -> list[dict[str, int]]:

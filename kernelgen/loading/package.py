@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..builder import refresh
 from ..builder.store import is_built_elsewhere
-from ..core.card import Use, parse_use, read_uses
+from ..core.card import Use, parse_use, plain_snippets, read_uses
 from ..core.errors import UsageError
 from ..core.project import (
     Project,
@@ -36,6 +36,13 @@ class Package:
     def generated(self) -> bool:
         """Whether it is a kernelgen project, which promises more than the Hub asks for."""
         return bool(self.project and self.project.generated)
+
+    @property
+    def has_model(self) -> bool:
+        """False if `--from` wrote it."""
+        if self.project and self.project.generated:
+            return self.project.has_model
+        return not plain_snippets(self.card)
 
     @property
     def is_builders(self) -> bool:

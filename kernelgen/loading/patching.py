@@ -82,7 +82,7 @@ def isolated(uses: Sequence[Use] = ()) -> Iterator[None]:
         clear_patch_mapping()
         for use in uses:
             if use.register:
-                stack.enter_context(_registered(use.register, str(use.key)))
+                stack.enter_context(registered(_class_named(use.register), str(use.key)))
         yield
 
 
@@ -150,14 +150,17 @@ class _LoadedLayer:
         return self.layer
 
 
-@contextmanager
-def _registered(dotted: str, layer_name: str) -> Iterator[None]:
+def _class_named(dotted: str) -> Any:
     # A card is untrusted text, so it may only name classes of these libraries.
     if dotted.split(".")[0] not in ("torch", "transformers"):
         raise UsageError(
             f"The card registers {dotted}.", "Name a class of torch or of Transformers."
         )
-    cls = pkgutil.resolve_name(dotted)
+    return pkgutil.resolve_name(dotted)
+
+
+@contextmanager
+def registered(cls: Any, layer_name: str) -> Iterator[None]:
     before = dict(vars(cls))
     replace_kernel_forward_from_hub(cls, layer_name)
     try:

@@ -11,7 +11,10 @@ from torch import nn
 
 from ..core.commands import command
 from ..core.errors import UsageError, suggest
-from ..model import Call, ModelSource, Skeleton, Twin, build_skeleton, build_twin, watch
+from ..core.origin import refuse_a_model
+from ..core.project import Project
+from ..model import Call, ModelSource, Skeleton, Twin, build_skeleton, build_twin, own_model, watch
+from ..model.original import Originals
 from .formats import Stored, parse_formats, stored_in
 from .names import folded
 
@@ -70,6 +73,11 @@ class Facts:
         return self.source.config.model_type
 
     @property
+    def trial(self) -> str:
+        """What a kernel is tried on."""
+        return f"a twin of {self.source.name}"
+
+    @property
     def quantised(self) -> bool:
         return any(self.stored)
 
@@ -121,6 +129,37 @@ class Facts:
     def _options(self) -> list[str]:
         inputs = ["--inputs", self.typed_inputs] if self.typed_inputs else []
         return [*inputs, *self.source.trust_option]
+
+
+@dataclass(frozen=True)
+class NoModel(Facts):
+    """For kernels that come from `--from`. Each request brings its own code and example."""
+
+    source: Originals  # type: ignore[assignment]
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        return {}
+
+    @cached_property
+    def paths_by_class(self) -> dict[type, list[str]]:
+        return {}
+
+    @property
+    def model_type(self) -> str:
+        return self.source.name
+
+    @property
+    def trial(self) -> str:
+        return "the example"
+
+
+def facts_of(project: Project, typed: str | None, *, trust_remote_code: bool) -> Facts:
+    """Of what `project` was written for. `typed` can only say where a model's code is."""
+    if project.has_model:
+        return Facts(own_model(project, typed, trust_remote_code=trust_remote_code), typed)
+    refuse_a_model(project, typed)
+    return NoModel(Originals(project.model, project))
 
 
 def pattern_of(path: str) -> str:

@@ -8,6 +8,7 @@ from ..core.card import Use
 from ..core.project import BACKENDS
 
 if TYPE_CHECKING:
+    from ..model.original import Original
     from .chain import Chain
 
 
@@ -53,6 +54,7 @@ class Request:
     name: str | None = None  # set if the user names the kernel
     replaces: str | None = None
     chain: "Chain | None" = None
+    original: "Original | None" = None  # what `--from` names
     renames: Mapping[str, str] = field(default_factory=dict)
     merges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # merged name -> parts
     stateless: bool = False
@@ -75,6 +77,12 @@ class KernelSpec:
     own_files: Mapping[str, str] = field(default_factory=dict)
     # Another recipe's kernel for the same class. A class has one Layout, so this one's sets it up.
     hosted: "KernelSpec | None" = None
+    layers_template: str = "layers"  # in the recipe's folder
+
+    @property
+    def is_function(self) -> bool:
+        """Whether `layer` names a function that the package exports, and not a class."""
+        return self.layers_template == "function"
 
     @property
     def layer(self) -> str:

@@ -50,7 +50,7 @@ def signature_of(function: Callable[..., Any]) -> InitSignature:
     declared, passed = [], []
     for parameter in list(inspect.signature(function).parameters.values())[1:]:
         default = parameter.default
-        if default is not parameter.empty and not _is_literal(default):
+        if default is not parameter.empty and not is_literal(default):
             raise NoMatch(f"the default of its `{parameter.name}` can't be written out")
         plain = parameter.annotation in (int, float, bool, str)
         declared.append(parameter if plain else parameter.replace(annotation=parameter.empty))
@@ -78,14 +78,40 @@ def forward_of(cls: Any, own_code: bool = False) -> ast.FunctionDef:
     """`cls.forward`, without decorators, docstring or annotations that need other imports."""
     if not own_code:
         require_importable(cls)
-    forward = definition_of(cls.forward)
-    forward.name, forward.decorator_list = "forward", []
-    if ast.get_docstring(forward) is not None:
-        del forward.body[0]
-    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    if owner is not cls and "super" in names_read([forward]):
+    forward = bare_definition(cls.forward, cls.__name__)
+    forward.name = "forward"
+    if owner_of(cls) is not cls and "super" in names_read([forward]):
         raise NoMatch("its forward is inherited and calls `super()`")
-    return portable(forward, cls.__name__)
+    return forward
+
+
+def owner_of(cls: Any) -> Any:
+    """The class that defines its `forward`."""
+    return next(base for base in cls.__mro__ if "forward" in vars(base))
+
+
+def bare_definition(function: Any, class_name: str = "") -> ast.FunctionDef:
+    definition = definition_of(function)
+    definition.decorator_list = []
+    if ast.get_docstring(definition) is not None:
+        definition.body = definition.body[1:] or [ast.Pass()]
+    return portable(definition, class_name)
+
+
+def function_of(function: Any) -> ast.FunctionDef:
+    """A plain function's definition, which has to be all that a call of it runs."""
+    name = getattr(function, "__name__", "it")
+    if not inspect.isfunction(function) or name == "<lambda>":
+        raise NoMatch(f"`{name}` isn't written with `def`")
+    if hasattr(function, "__wrapped__"):
+        raise NoMatch(f"a decorator decides what `{name}` runs")
+    return bare_definition(function)
+
+
+def scope_of(function: Any) -> dict[str, Any]:
+    """Its globals, and the variables that it encloses."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {**function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
 
 
 def portable(definition: Any, class_name: str = "") -> Any:
@@ -183,12 +209,12 @@ def _names(nodes: Iterable[ast.AST], context: type) -> set[str]:
     return {n.id for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
 
 
-def _is_literal(value: object) -> bool:
+def is_literal(value: object) -> bool:
     if isinstance(value, torch.dtype):  # layers.py imports torch
         return True
     try:
         return bool(ast.literal_eval(repr(value)) == value)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, RuntimeError):
         return False
 
 
@@ -208,6 +234,11 @@ class _Portable(ast.NodeTransformer):
         if node.value is None:
             return None
         return ast.Assign([node.target], self.visit(node.value), lineno=node.lineno)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if self.class_name and node.attr.startswith("__") and not node.attr.endswith("__"):
+            node.attr = f"_{self.class_name.lstrip('_')}{node.attr}"  # as Python reads it there
+        return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if self.class_name and ast.unparse(node) == "super()":

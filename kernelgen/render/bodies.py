@@ -9,17 +9,21 @@ from ..core.paths import PACKAGE_TEMPLATE
 from .python import formatted
 
 SUPPORT = "_support"
-_ALWAYS = [f"{SUPPORT}/{name}.py" for name in ("__init__", "adoption", "loading")]
+# What a package's `__init__.py` imports, by whether the project has a model.
+FRONT = {True: ("adoption", "loading"), False: ("original_classes",)}
 
 
-def bodies(layers: str, own_files: Mapping[str, str], backend: str) -> dict[str, str]:
+def bodies(
+    layers: str, own_files: Mapping[str, str], backend: str, front: Iterable[str] = ()
+) -> dict[str, str]:
     """Every file that `layers` imports, directly or not, by its path in the package.
 
     In a CUDA project, `x_cuda.py` is shipped as `x.py`, along with each folder's `cuda/` sources.
     """
     available = available_files(own_files, backend)
     wanted = imported_files("layers.py", layers)
-    shipped = with_their_imports([*_ALWAYS, *wanted], available)
+    always = [f"{SUPPORT}/{name}.py" for name in ("__init__", *front)]
+    shipped = with_their_imports([*always, *wanted], available)
     if backend == "cuda":
         native = tuple(f"{path.partition('/')[0]}/cuda/" for path in shipped)
         shipped |= {path: text for path, text in available.items() if path.startswith(native)}

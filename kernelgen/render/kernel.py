@@ -18,16 +18,22 @@ from ..model.hub_defaults import default_repos
 from ..plan.facts import Facts
 from ..plan.names import module_name
 from ..plan.spec import KernelSpec
-from .bodies import SUPPORT, bodies
+from .bodies import FRONT, SUPPORT, bodies
 from .kernel_tests import kernel_tests
 from .markdown import add_items
 from .python import merge_layers, tidy
-from .snippet import with_kernels_table, with_one_line, with_uses
+from .snippet import with_export, with_kernels_table, with_one_line, with_plain_use, with_uses
 from .tree import Settings
 
 _HEADER = '''"""The layers that Transformers loads.
 
 A kernel class holds only `forward`. Its `...Layout`, if it has one, owns the parameters.
+"""
+
+'''
+_PLAIN_HEADER = '''"""The package's layers and functions.
+
+A layer holds only `forward`, which runs on a module of the class that it replaces.
 """
 
 '''
@@ -44,9 +50,10 @@ def add_kernel(
     package, module = settings.package, settings.module
     layers = render_layers(spec, module)
     path = f"{package}/layers.py"
-    edited = {path: merge_layers(read(path), layers, module) if path in files else _HEADER + layers}
+    header = _HEADER if settings.has_model else _PLAIN_HEADER
+    edited = {path: merge_layers(read(path), layers, module) if path in files else header + layers}
 
-    shipped = bodies(layers, spec.own_files, settings.backend)
+    shipped = bodies(layers, spec.own_files, settings.backend, FRONT[settings.has_model])
     added = {project_path(name, package): text for name, text in shipped.items()}
     for each, kind in product(filter(None, (spec, spec.hosted)), ("test", "benchmark")):
         if (RECIPES / each.recipe.folder / f"{kind}.py.jinja").exists():
@@ -58,11 +65,16 @@ def add_kernel(
         native = [name for name in added if name.startswith("csrc/") and name not in files]
         edited["build.toml"] = _with_sources(build, native)
 
-    general, inherited = build.unwrap()["general"], default_repos(facts.skeleton.model)
-    card = with_uses(read("CARD.md"), uses, general, settings, facts.source.auto_class, inherited)
-    if b"KERNELS = " in files.get(front := f"{package}/__init__.py", b""):  # not if it is replaced
-        edited[front] = with_kernels_table(read(front), uses)
-        card = with_one_line(card, is_first=len(uses) == 1, moves=bool(spec.rules))
+    general, front = build.unwrap()["general"], f"{package}/__init__.py"
+    if settings.has_model:
+        inherited, auto_class = default_repos(facts.skeleton.model), facts.source.auto_class
+        card = with_uses(read("CARD.md"), uses, general, settings, auto_class, inherited)
+        if b"KERNELS = " in files.get(front, b""):  # not if it is replaced
+            edited[front] = with_kernels_table(read(front), uses)
+            card = with_one_line(card, is_first=len(uses) == 1, moves=bool(spec.rules))
+    else:
+        card = with_plain_use(read("CARD.md"), spec.use, general, settings, spec.is_function)
+        edited[front] = with_export(read(front), spec.use, spec.is_function)
     card = add_items(card, "Kernels", [f"`{spec.layer}` {spec.summary}"])
     edited["CARD.md"] = add_items(card, "Limits", spec.limits)
     if "README.md" in files:
@@ -83,7 +95,7 @@ def render_layers(spec: KernelSpec, module: str) -> str:
     name = spec.layer
     if not name.isidentifier() or keyword.iskeyword(name) or hasattr(builtins, name):
         raise UsageError(f"A Python class can't be named {name!r}.", "Choose another name.")
-    own = _render(spec, "layers", module)
+    own = _render(spec, spec.layers_template, module)
     return merge_layers(_render(spec.hosted, "layers", module), own, module) if spec.hosted else own
 
 

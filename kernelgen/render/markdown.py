@@ -27,14 +27,17 @@ def add_items(page: str, heading: str, items: Iterable[str]) -> str:
         for item in dict.fromkeys(items)
         if item not in present
     )
-    if not new:
-        return page
+    return add_text(page, heading, new) if new else page
+
+
+def add_text(page: str, heading: str, new: str) -> str:
+    """At the end of the section under `heading`."""
     # A comment in a code block can look like a heading.
     prose = re.sub(r"^```.*?^```", lambda code: "`" * len(code[0]), page, flags=re.M | re.S)
     section = re.search(rf"^## {heading}[ \t]*$(.*?)(?=^## |\Z)", prose, re.M | re.S | re.I)
     if section is None:
         return f"{page.rstrip()}\n\n## {heading}\n\n{new}"
     last_block = section[1].strip().rpartition("\n\n")[2]
-    gap = "\n" if last_block.startswith("- ") else "\n\n"
+    gap = "\n" if last_block.startswith("- ") and new.startswith("- ") else "\n\n"
     before, after = page[: section.end()].rstrip("\n"), page[section.end() :]
     return before + gap + new + ("\n" + after if after else "")

@@ -12,6 +12,7 @@ from ..core.errors import UsageError
 _OPTIONS = ["--isolated", "--no-cache", "--quiet", "--target-version=py39", "--line-length=100"]
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _GUARD = "HAS_TRANSFORMERS"
+_GONE = "\0"  # holds the place of a line that is left out
 
 
 def formatted(source: str) -> str:
@@ -26,6 +27,10 @@ def tidy(source: str, module: str) -> str:
     return tidied
 
 
+def sorted_imports(source: str) -> str:
+    return _fix(source, "", "I001")
+
+
 def undefined_names(source: str) -> set[str]:
     report = _ruff(["check", "--select=F821", "--exit-zero", "--output-format=concise"], source)
     return set(re.findall(r"Undefined name `(\w+)`", report))
@@ -36,6 +41,13 @@ def merge_layers(existing: str, addition: str, module: str) -> str:
     theirs = ast.parse(existing).body
     ours = ast.parse(addition).body
     our_lines, lines = addition.split("\n"), existing.rstrip("\n").split("\n")
+    # Two functions from one file may both bring a helper or a constant of it.
+    helpers = [node for node in ours if isinstance(node, ast.FunctionDef | ast.Assign)]
+    for node in set(helpers) - set(_missing(helpers, theirs)):
+        ours.remove(node)
+        our_lines[node.lineno - 1 : node.end_lineno] = [_GONE] * (
+            (node.end_lineno or 0) - node.lineno + 1
+        )
     _refuse_shadowing(ours, theirs)
 
     def text(nodes: Sequence[ast.stmt]) -> list[str]:
@@ -64,7 +76,7 @@ def merge_layers(existing: str, addition: str, module: str) -> str:
         lines[position:position] = new
 
     head = [node for node in ours if isinstance(node, _IMPORTS) or node is guard]
-    rest = "\n".join(our_lines[head[-1].end_lineno :]).lstrip("\n")
+    rest = re.sub(f"({_GONE}\n+)+", "", "\n".join(our_lines[head[-1].end_lineno :])).lstrip("\n")
     merged = "\n".join([*lines, "", "", rest])
     # An owner who keeps the imports in another order may have a reason.
     return _fix(merged, module, "I001") if _fix(existing, module, "I001") == existing else merged
@@ -92,7 +104,9 @@ def _refuse_shadowing(ours: Sequence[ast.stmt], theirs: Sequence[ast.stmt]) -> N
 
 
 def _defined(body: Sequence[ast.stmt]) -> set[str]:
-    return {node.name for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    targets = [target for node in body if isinstance(node, ast.Assign) for target in node.targets]
+    constants = {target.id for target in targets if isinstance(target, ast.Name)}
+    return constants | {n.name for n in body if isinstance(n, ast.ClassDef | ast.FunctionDef)}
 
 
 def _imported(body: Sequence[ast.stmt]) -> set[str]:

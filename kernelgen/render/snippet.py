@@ -16,9 +16,11 @@ from ..core.card import (
     registration_lines,
     with_repo,
     with_snippet,
+    write_plain_snippet,
     write_snippet,
 )
-from .python import formatted
+from .markdown import add_text
+from .python import formatted, sorted_imports
 from .tree import Settings
 
 
@@ -31,9 +33,7 @@ def with_uses(
     inherited: Sequence[str] = (),
 ) -> str:
     """`card`, with those of `uses` that it lacks. `general` is that table of build.toml."""
-    placeholder = f"your-name/{settings.name}"
-    repo_id = general.get("hub", {}).get("repo-id", placeholder).strip()
-    version = general["version"]
+    placeholder, repo_id, version = _repo_of(general, settings)
     present = read_uses(card)
     if not present:
         code = write_snippet(
@@ -58,6 +58,51 @@ def with_uses(
     return card
 
 
+def _repo_of(general: Mapping[str, Any], settings: Settings) -> tuple[str, str, int]:
+    """What a card names before the first push, what it names now, and the version."""
+    placeholder = f"your-name/{settings.name}"
+    repo_id = general.get("hub", {}).get("repo-id", placeholder).strip()
+    return placeholder, repo_id, general["version"]
+
+
+def with_plain_use(
+    card: str, use: Use, general: Mapping[str, Any], settings: Settings, is_function: bool
+) -> str:
+    """For a project with no model: each kernel gets a snippet of its own under "Use"."""
+    _, repo_id, version = _repo_of(general, settings)
+    code = write_plain_snippet(use, repo_id=repo_id, version=version, is_function=is_function)
+    text = f"```python\n{formatted(code)}```\n"
+    if is_function:
+        return add_text(card, "Use", f"`{use.layer}` takes the original's arguments:\n\n{text}")
+    text = f"For a `model` that is your `{use.key}`, or has some inside:\n\n{text}"
+    if ").kernelize(" not in card:
+        text += f"\nOr, in one line:\n\n```python\n{_one_line(repo_id, version)}```\n"
+    return add_text(card, "Use", text)
+
+
+def with_export(source: str, use: Use, is_function: bool) -> str:
+    """The `__init__.py` of a package with no model, with one more function or layer."""
+    name = "__all__" if is_function else "KERNELS"
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            start, end = _span(source, node)
+            old = ast.literal_eval(node.value)
+            new = sorted([*old, use.layer]) if is_function else {**old, use.key: use.layer}
+            source = source[:start] + formatted(f"{name} = {new!r}").rstrip() + source[end:]
+    if not is_function:
+        return source
+    last = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)][-1]
+    end = _span(source, last)[1]
+    return sorted_imports(f"{source[:end]}\nfrom .layers import {use.layer}{source[end:]}")
+
+
+def _one_line(repo_id: str, version: int) -> str:
+    return formatted(
+        "from kernels import get_kernel\n\n"
+        f"get_kernel({quoted(repo_id)}, version={version}, trust_remote_code=True).kernelize(model)"
+    )
+
+
 _LOADED = "Or, for a model that is loaded already, such as a trainer's or a `SentenceTransformer`:"
 
 
@@ -68,11 +113,7 @@ def with_one_line(card: str, *, is_first: bool, moves: bool) -> str:
     if not is_first:
         return card
     code = str(find_snippet(card))
-    repo_id, version = _source_of(code, "", 1)
-    line = formatted(
-        "from kernels import get_kernel\n\n"
-        f"get_kernel({quoted(repo_id)}, version={version}, trust_remote_code=True).kernelize(model)"
-    )
+    line = _one_line(*_source_of(code, "", 1))
     return card.replace(f"{code}```\n", f"{code}```\n\n{_LOADED}\n\n```python\n{line}```\n", 1)
 
 

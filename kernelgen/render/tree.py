@@ -30,14 +30,19 @@ class Settings:
     description: str
     author: str
     license: str
+    has_model: bool = True
 
     def __post_init__(self) -> None:
-        for key, value in asdict(self).items():
+        for key, value in self.text.items():
             require_text(value, f"The project's {key}")
 
     @classmethod
     def of(cls, project: Project) -> "Settings":
         return cls(**{field.name: getattr(project, field.name) for field in fields(cls)})
+
+    @property
+    def text(self) -> dict[str, str]:
+        return {key: value for key, value in asdict(self).items() if key != "has_model"}
 
     @property
     def module(self) -> str:
@@ -82,11 +87,12 @@ def _bake(folder: Path, settings: Settings, run_hooks: bool) -> dict[str, bytes]
     names = {"name": settings.name, "module": settings.module, "backend": settings.backend}
     context = generate_context(str(folder / "cookiecutter.json"), extra_context=names)
     # Cookiecutter renders its variables as templates, so the user's text is added afterwards.
-    text = asdict(settings)
+    text = settings.text
     context["cookiecutter"] = {
         **prompt_for_config(context, no_input=True),
         **text,
         **names,
+        "has_model": settings.has_model,
         "quoted": {key: quoted(value) for key, value in text.items()},
         "card_license": card_license(settings.license),
         "markdown": {key: as_text(value) for key, value in text.items()},

@@ -19,11 +19,13 @@ from ..core.files import (
 )
 from ..core.generator import VERSION
 from ..core.lock import LOCK, Lock
+from ..core.origin import folder_for
 from ..core.project import MANIFEST, MODEL_CONFIG, KernelEntry, Project
 from ..model import EXAMPLES, dump_config, dump_examples, own_model, resolve_model, with_examples
 from ..model.hub_defaults import lost_if_replaced
+from ..model.original import Original, Originals
 from ..plan.conflicts import refuse_conflicts, replaced_paths, with_use
-from ..plan.facts import Facts
+from ..plan.facts import Facts, NoModel
 from ..plan.rules import refuse_if_quantised
 from ..plan.spec import KernelSpec, Recipe, Request
 from ..recipes.catalog import plan
@@ -91,22 +93,24 @@ class Draft:
             )
         faults = []
         for spec in self._proposals(recipe, request):
-            refuse_if_quantised(self.facts, spec.rules)
+            if spec.rules:
+                refuse_if_quantised(self.facts, spec.rules)
             refuse_conflicts(self.facts, self.uses, spec)
             draft = self._started(spec.name)._with_spec(spec, request)
-            log.info("Trying %s on a twin of %s", spec.layer, self.facts.source.name)
+            log.info("Trying %s on %s", spec.layer, self.facts.trial)
             if (fault := find_fault(draft.files, self.facts)) is None:
                 return draft
             log.debug("%s: %s", spec.layer, fault)
             faults.append(fault)
         beside = ", beside the project's other kernels" if self.uses else ""
-        fix = f"See what fits: {self.facts.scan_command}"
         if project := self.destination.project:
             fix = f"Test those first: {command('check', project.root, *self.facts.source.options)}"
-        raise Refused(
-            f"{spec.layer} doesn't reproduce {self.facts.model_type}{beside}: {faults[0]}.",
-            fix,
-        )
+        elif request.original:
+            fix = "See that its results on the example are finite, and the same each time."
+        else:
+            fix = f"See what fits: {self.facts.scan_command}"
+        what = request.original.name if request.original else self.facts.model_type
+        raise Refused(f"{spec.layer} doesn't reproduce {what}{beside}: {faults[0]}.", fix)
 
     def _proposals(self, recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
         for spec in plan(recipe, self.facts, request):
@@ -130,6 +134,9 @@ class Draft:
         to_base = added_to(base)
         # A file that the kernel needs, and that kernelgen didn't write, is the owner's.
         theirs = (to_base.keys() - base.keys() - self.lock.derived.keys()) & self.files.keys()
+        kept = request.original.files if request.original else {}
+        copies = {f"{folder_for(str(request.name))}/{name}": kept[name] for name in kept}
+        theirs |= copies.keys() & self.files.keys()
         refuse_collisions({(self.destination.root or Path()) / name for name in theirs})
         edited = any(self.files.get(name) != content for name, content in base.items())
         entry = KernelEntry(spec.layer, spec.recipe.name, record(request))
@@ -140,6 +147,7 @@ class Draft:
             notes=(*self.notes, *lost),
             files={
                 **self.files,
+                **copies,
                 **(added_to(self.files) if edited else to_base),
                 MANIFEST: with_entry(self.files[MANIFEST], entry),
             },
@@ -159,9 +167,11 @@ class Draft:
             template = render_template(settings, folder, options.trust_remote_code)
         base = {**render_tree(settings), **template}
         manifest = with_generator(base.pop(MANIFEST), settings, ())
-        files = {**base, MANIFEST: manifest, MODEL_CONFIG: dump_config(self.facts.source).encode()}
-        if examples := self.facts.source.examples:
-            files[EXAMPLES] = dump_examples(examples)
+        files = {**base, MANIFEST: manifest}
+        if settings.has_model:
+            files[MODEL_CONFIG] = dump_config(self.facts.source).encode()
+            if examples := self.facts.source.examples:
+                files[EXAMPLES] = dump_examples(examples)
         return replace(named, files=files, lock=Lock(base, template))
 
     @property
@@ -176,11 +186,21 @@ class Draft:
             description=options.description.strip(),
             author=options.author.strip(),
             license=options.license.strip(),
+            has_model=not isinstance(self.facts, NoModel),
         )
 
 
-def start_draft(destination: Destination) -> Draft:
+def start_draft(destination: Destination, original: Original | None = None) -> Draft:
     project, options = destination.project, destination.options
+    if project and project.has_model == bool(original):
+        kind = "a model of Transformers" if project.has_model else "code that --from named"
+        raise UsageError(
+            f"{project.name} is a project for {kind}, and this kernel isn't.",
+            "Start another project with --out.",
+        )
+    if original:
+        empty = Draft(destination, NoModel(Originals(original.name, project)))
+        return _opened(empty, project) if project else empty
     typed = str(options.model).strip() if options.model else None
     trust = options.trust_remote_code
     if project:

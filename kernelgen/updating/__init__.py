@@ -10,6 +10,7 @@ from ..core.errors import UsageError
 from ..core.files import Files, decoded, encoded, read_tree
 from ..core.generator import FIRST_VERSION, VERSION
 from ..core.lock import LOCK, Lock, parse_lock
+from ..core.origin import ORIGINAL
 from ..core.project import MANIFEST, Project, read_text, refuse_conflict_marks
 from ..plan.facts import Facts
 from ..render import Settings
@@ -19,7 +20,7 @@ from . import format1
 from .merge import Merged, merge_trees
 from .replay import replay
 
-_SOURCE_FOLDERS = ("torch-ext", "csrc", "tests", "benchmarks")
+_SOURCE_FOLDERS = ("torch-ext", "csrc", "tests", "benchmarks", ORIGINAL)
 _SOURCE_SUFFIXES = (".py", ".pyi", ".typed", ".json", ".cu", ".cuh", ".cpp", ".h")
 
 
@@ -44,7 +45,8 @@ def read_project(project: Project) -> dict[str, bytes]:
         for name, content in read_tree(project.root / folder, _SOURCE_SUFFIXES).items()
     }
     if not read_uses(read_text(project.card)):
-        raise UsageError(f"{project.card} has no KernelConfig mapping.", "Restore it.")
+        what = "KernelConfig mapping" if project.has_model else "snippet that loads a kernel"
+        raise UsageError(f"{project.card} has no {what}.", "Restore it.")
     for name in (MANIFEST, LOCK, "build.toml", "CARD.md", "README.md"):
         if (project.root / name).is_file():
             files[name] = (project.root / name).read_bytes()

@@ -73,13 +73,16 @@ def _without_new_notes(spec: KernelSpec, card: str) -> KernelSpec:
 def _needs_a_request(recipe: Recipe, entry: KernelEntry) -> bool:
     if recipe.command == "fuse":
         return "chain" not in entry.request
-    return bool(recipe.last_resort) and not {"name", "replaces"} <= entry.request.keys()
+    return bool(recipe.last_resort) and not (
+        "name" in entry.request and {"replaces", "from"} & entry.request.keys()
+    )
 
 
 def _proposals(recipe: Recipe, entry: KernelEntry, facts: Facts) -> Iterator[KernelSpec]:
     proposed = False
     try:
-        request = replace(restore(entry.request, facts), name=entry.layer)
+        request = restore(entry.request, facts)
+        request = request if request.original else replace(request, name=entry.layer)
         for spec in plan(recipe, facts, request):
             proposed = True
             yield spec

@@ -6,7 +6,7 @@ from typing import Any
 from ..core.errors import UsageError, suggest
 from ..core.project import MANIFEST
 from ..plan.chain import find_chain
-from ..plan.facts import Facts
+from ..plan.facts import Facts, NoModel
 from ..plan.spec import Request
 
 # The keys of a `request`, with their defaults. They are part of the format: they stay as they are,
@@ -29,11 +29,14 @@ def record(request: Request) -> dict[str, Any]:
     values = {key: getattr(request, key) for key in _KEYS}
     if chain := request.chain:
         values["chain"] = [f"{chain.parent}.{name}" for name in chain.names]
-    return {key: value for key, value in values.items() if value != _KEYS[key]}
+    recorded = {key: value for key, value in values.items() if value != _KEYS[key]}
+    return recorded | (request.original.origin.record() if request.original else {})
 
 
 def restore(recorded: Mapping[str, Any], facts: Facts) -> Request:
     values = {key: _as_typed(value) for key, value in recorded.items()}
+    if isinstance(facts, NoModel):
+        return Request(name=values.get("name"), original=facts.source.kept(values))
     for key, value in values.items():
         if key not in _KEYS:
             raise UsageError(f"{MANIFEST} has an unknown key `{key}`.", suggest(key, _KEYS))

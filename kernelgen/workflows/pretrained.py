@@ -63,6 +63,11 @@ def from_pretrained(
     else:
         trusted = bool(kwargs.get("trust_remote_code"))
         package = open_package(kernel, version=kernel_version, trust_remote_code=trusted)
+        if not package.has_model:
+            raise Refused(
+                "These kernels were written with --from, and for no model of Transformers.",
+                "Load the model without them, and pass it to `kernelgen.kernelize`.",
+            )
         loaded, info = _load_if_it_fits(package, source, kwargs)
     if trained:
         stock = true_size_model(source)
@@ -86,6 +91,11 @@ def kernelize(
     module = import_without_bytecode(package)
     if not hasattr(module, "kernelize"):
         raise Refused("This package has no `kernelize`.", "If it is yours, run `kernelgen update`.")
+    if not package.has_model:  # each layer tests the module's code itself, at every call
+        try:
+            return module.kernelize(model)
+        except ValueError as error:
+            raise Refused(str(error)) from None
     holder = model if isinstance(model, nn.Module) else getattr(model, "model", None)
     inside = holder.modules() if isinstance(holder, nn.Module) else ()
     found = next((part for part in inside if isinstance(part, PreTrainedModel)), None)

@@ -11,9 +11,9 @@ from ..core.commands import command
 from ..core.errors import KernelgenError, Refused
 from ..core.files import Files, changes_between, decoded, refuse_unsafe_changes, write_files
 from ..core.lock import LOCK
+from ..core.origin import ORIGINAL
 from ..core.project import MANIFEST, Project, StrPath, find_project
-from ..model import own_model
-from ..plan.facts import Facts
+from ..plan.facts import Facts, facts_of
 from ..publishing.compatibility import breaks
 from ..publishing.interface import Unreadable, read_interface
 from ..render.python import undefined_names
@@ -63,7 +63,7 @@ def update(
     """
     found = find_project(project)
     files = read_project(found)
-    facts = Facts(own_model(found, model, trust_remote_code=trust_remote_code))
+    facts = facts_of(found, model, trust_remote_code=trust_remote_code)
     log.info("Comparing %s with today's templates", found.name)
     plan = plan_update(found, files, facts)
     before, merged = plan.read, plan.merged
@@ -96,13 +96,14 @@ def update(
 
 def _prove(project: Project, plan: UpdatePlan, facts: Facts) -> str | None:
     """A fault that comes from the owner's edits is returned. One of ours stops the update."""
-    log.info("Trying the result on a twin of %s", facts.source.name)
+    log.info("Trying the result on %s", facts.trial)
     files = plan.merged.files
     try:
         fault = find_fault(files, facts) or next(_lost_names(plan), None)
     except KernelgenError as error:
         fault = error.message
-    unedited = {**plan.lock.base, MANIFEST: files[MANIFEST]}
+    originals = {name: files[name] for name in files if name.startswith(f"{ORIGINAL}/")}
+    unedited = {**plan.lock.base, **originals, MANIFEST: files[MANIFEST]}
     if fault and (ours := find_fault(unedited, facts)):
         raise Refused(
             f"Today's templates don't reproduce {facts.model_type}: {ours}. Nothing was updated.",

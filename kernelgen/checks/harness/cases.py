@@ -53,6 +53,7 @@ def by_size(subject: Subject, *kinds: LayerCase) -> list[tuple[Pair, LayerCase]]
         for kind in kinds
         for size in ((FEW,) if kind.grad or kind.dtype != torch.float32 else true)
     ]
+    main = main if subject.package.has_model else []  # its pairs are the same
     return [
         (pair, case if case.dtype != torch.float32 and not case.grad else _affordable(pair, case))
         for pairs, sizes in ((subject.pairs, small), (main, true))
@@ -66,7 +67,7 @@ def main_paths(subject: Subject) -> list[tuple[Pair, LayerCase]]:
     """One case for each way through a layer: decoding, a few rows, a prefill and training."""
     half = subject.half
     cases = [LayerCase(ONE), LayerCase(FEW, half), LayerCase(FEW, grad=True), LayerCase(MANY, half)]
-    pairs = subject.true_pairs if subject.gpu else []
+    pairs = subject.true_pairs if subject.gpu and subject.package.has_model else []
     return [(pair, _affordable(pair, case)) for case in cases for pair in subject.pairs + pairs]
 
 

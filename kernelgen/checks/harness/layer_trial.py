@@ -43,7 +43,7 @@ class Trial:
     def __init__(self, pair: Pair, case: LayerCase) -> None:
         self.pair, self.case = pair, case
         self.setup = pair.setup
-        self.setup.step(f"{pair.label}, {case}")
+        self.setup.step(pair.describe(case))
         self.kernel = self._prepared(pair.kernel)
         arguments = pair.arguments(*case.size, case.padded)
         self.arguments: Arguments = map_tensors(self._activation, arguments)
@@ -80,6 +80,10 @@ class Trial:
         self, module: nn.Module, arguments: Arguments | None = None, *, call: Any = None
     ) -> Observed:
         """Forward, and backward if the case asks. `call` stands in for calling `module`."""
+        with self.pair.running(module):
+            return self._run(module, arguments, call)
+
+    def _run(self, module: nn.Module, arguments: Arguments | None, call: Any) -> Observed:
         args, kwargs = self.placed(arguments)
         given = _numbered("input", tensors_in((args, kwargs)))
         module.zero_grad()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
@@ -72,6 +72,13 @@ class Pair:
     @property
     def can_compile(self) -> bool:
         return bool(getattr(self.setup.layers[self.site.use], "can_torch_compile", False))
+
+    def describe(self, case: Any) -> str:
+        return f"{self.label}, {case}"
+
+    def running(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """Around one forward and backward pass of the stock module or the kernel's."""
+        return nullcontext()
 
     def arguments(self, batch: int, tokens: int, padded: bool = False) -> Arguments:
         if not self.by_row:

@@ -14,6 +14,7 @@ from ...core.errors import Refused
 from ...model.width import Asked
 from .cached_steps import CachedStep, cached_steps, masked_steps
 from .cases import FEW, ONE, LayerCase, Size, one_for_each_layer
+from .examples import ExampleSubject
 from .inventory import Kernel
 from .layer_trial import Trial
 from .loss_trial import loss_trials
@@ -44,6 +45,9 @@ def probes(
 
     The layers come first, since stock is the better witness, and the host's code is tried too.
     """
+    if isinstance(subject, ExampleSubject):
+        yield from _of_examples(subject, half, left, true_sizes)
+        return
     small = [*subject.pairs, *subject.once(round_pairs)] if subject.replacements else []
     yield from _of_layers(small, SHORT + LONG, half)
     yield from (Probe(str(t), t.launch, t.verify) for t in loss_trials(subject, half))
@@ -56,6 +60,23 @@ def probes(
     rest = chain(rest, _many_wide_rows(subject, half) if small else ())
     while left() and (probe := next(rest, None)):
         yield probe
+
+
+def _of_examples(
+    subject: ExampleSubject, half: torch.dtype, left: Callable[[], list[Kernel]], true_sizes: bool
+) -> Iterator[Probe]:
+    yield from _of_layers(subject.pairs, SHORT + LONG, half)
+    rest = _at_other_sizes(subject, half)
+    if true_sizes:
+        yield from rest
+    rest = chain(_of_ops(subject, left), rest)
+    while left() and (probe := next(rest, None)):
+        yield probe
+
+
+def _at_other_sizes(subject: ExampleSubject, half: torch.dtype) -> Iterator[Probe]:
+    for pair in chain(subject.at_true_sizes(), subject.at_awkward_sizes()):
+        yield from _of_layers([pair], [ONE], half)
 
 
 def _of_ops(subject: Subject, left: Callable[[], list[Kernel]]) -> Iterator[Probe]:

@@ -68,7 +68,7 @@ def _plan(subject: Subject, gpus: list[Gpu]) -> dict[tuple[Gpu, Any], list[tuple
     """
     found: dict[tuple[Gpu, Any], dict[object, tuple[str, Planned]]] = {}
     unseen = list(subject.triton_kernels)
-    if subject.replacements:  # finding these takes true results
+    if subject.replacements and subject.package.has_model:  # finding these takes true results
         _ = subject.true_pairs, subject.once(round_pairs)
     with without_matmuls():
         for probe in probes(subject, torch.bfloat16, unseen.copy, true_sizes=True):

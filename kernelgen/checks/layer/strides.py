@@ -13,14 +13,15 @@ from ..harness.subject import Subject
 def _in_larger(grow: dict[int, int], step: int, tensor: torch.Tensor) -> torch.Tensor:
     """The same values, as a slice of a tensor that is larger along `grow`, and NaN elsewhere."""
     shape, index = list(tensor.shape), [slice(None)] * tensor.ndim
-    for axis, extra in grow.items():
+    for axis, extra in grow.items() if tensor.ndim else ():
+        axis = min(axis, tensor.ndim - 1)
         shape[axis] = shape[axis] * step + extra
         index[axis] = slice(extra, None, step)
     return tensor.new_full(shape, torch.nan)[tuple(index)].copy_(tensor)
 
 
 def _transposed(a: int, b: int, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.transpose(a, b).contiguous().transpose(a, b)
+    return tensor.transpose(a, b).contiguous().transpose(a, b) if tensor.ndim > 1 else tensor
 
 
 def _misaligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,8 @@ def run(subject: Subject) -> str:
 
 def _problems(use: Use, layer: Any) -> Iterator[str]:
     name = use.layer
+    if inspect.isfunction(layer) and use.key == name:  # the package's own, which no loader binds
+        return
     if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
         yield f"{name} isn't a subclass of nn.Module."
         return

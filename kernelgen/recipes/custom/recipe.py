@@ -17,6 +17,7 @@ from ...plan.probing import NoMatch
 from ...plan.spec import KernelSpec, Recipe, Request
 from ...plan.stock import stock_as_code
 from .moves import rules_for, use_new_names
+from .original import plan_original
 from .own_code import copy_of
 from .scaffolds import scaffolds
 
@@ -27,6 +28,9 @@ _COPIED = (
 
 
 def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]:
+    if request.original:
+        yield from plan_original(recipe, request)
+        return
     assert request.name and request.replaces
     cls: Any = facts.find_class(request.replaces)
     request = replace(request, stateless=request.stateless or is_torch_class(cls))

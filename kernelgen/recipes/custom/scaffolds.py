@@ -13,7 +13,7 @@ from ...core.files import read_tree
 from ...core.paths import PACKAGE_TEMPLATE
 from ...deriving.blank import Blank, after_stock, lifted
 from ...deriving.forward import rewrite, stock_call
-from ...deriving.layer import LayerCode, Stock, in_folder
+from ...deriving.layer import LayerCode, Stock, in_folder, traced_statements
 from ...model import Call
 from ...plan import stock_code as code
 from ...plan.compiling import compiles_whole
@@ -25,7 +25,7 @@ _SLOWER = ", so it is slower than stock until you write the kernel."
 
 
 def scaffolds(stock: Stock, op: str, can_call_stock: bool) -> Iterator[LayerCode]:
-    forward, name, (call, *_) = stock.forward, stock.cls.__name__, stock.variables
+    forward, name, (call, *_) = stock.forward, stock.name, stock.variables
     result = stock.calls[0].output
     if not stock.is_decorated:
         with suppress(NoMatch):
@@ -34,21 +34,24 @@ def scaffolds(stock: Stock, op: str, can_call_stock: bool) -> Iterator[LayerCode
                 each: Blank(s.reference(each, False), s.parameters, s.returns, s.position)
                 for each, s in found.stretches.items()
             }
-            yield _with_blanks(found.forward, blanks, _REFERENCE_FIRST)
+            scaffold = _with_blanks(found.forward, blanks, _REFERENCE_FIRST)
+            yield replace(scaffold, traced=traced_statements(found))
         with suppress(NoMatch):
             layer, blank = lifted(forward, stock.globals, call, result, op)
             yield _with_blanks(layer, {op: blank}, _REFERENCE_FIRST)
     if can_call_stock:
         with suppress(NoMatch):
             layer, blank = after_stock(forward, name, call, result, op)
-            yield replace(_with_blanks(layer, {op: blank}, _STOCK_FIRST), copies_forward=False)
+            scaffold = _with_blanks(layer, {op: blank}, _STOCK_FIRST)
+            yield replace(scaffold, copies_forward=False, traced=())
 
     layer = copy.deepcopy(forward)
     if stock.is_decorated and can_call_stock:
         layer.body = [code.statement(f"return {stock_call(forward, name)}")]
     _wire_in(layer, op, stock.calls)
     note = _STOCK_FIRST.format(op=op) + _SLOWER
-    yield LayerCode(layer, {op: None}, _starter_named(op), compiles_whole(stock.calls[0]), (note,))
+    compiles = compiles_whole(stock.calls[0])
+    yield LayerCode(layer, {op: None}, _starter_named(op), compiles, (note,), traced=())
 
 
 def _with_blanks(forward: ast.FunctionDef, blanks: dict[str, Blank], how: str) -> LayerCode:

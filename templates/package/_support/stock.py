@@ -17,6 +17,7 @@ from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
 from .assumptions import other_setting, settings_of
+from .original_code import changed_path
 from .runtime import fall_back, recording
 from .stock_code import code_of, is_copy_current, traced_code_of
 
@@ -35,6 +36,8 @@ class Stock(NamedTuple):
     methods: tuple[str, ...] = ("forward",)  # those that the kernel stands in for
     copied: Optional[str] = None  # the `fingerprint` of `forward`, if layers.py holds a copy
     hooks: tuple[Callable, ...] = ()  # the package's own, which it allows for
+    # For a class of no library's: the `marks` of its code, by path. See original_code.py.
+    code: Mapping[str, str] = {}
 
 
 def as_built(module: nn.Module, names: Iterable[str]) -> dict[str, Stock]:
@@ -56,7 +59,7 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
     `is_running` says that the kernel is the module's own `forward`, so its hooks have had their
     turn. A hooked or replaced child is ordinary. Any other difference warns once.
     """
-    kind, settings, skips, methods, copied, hooks = stock
+    kind, settings, skips, methods, copied, hooks, code = stock
     if _len_torch_function_stack() and is_intercepted():
         return fall_back("a torch function mode is active")
     if not isinstance(thing, nn.Module):
@@ -68,7 +71,10 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
         return False
     if not is_running and not is_bare(thing, state, hooks):
         return False
-    if not has_own_code(cls, methods, state):
+    if code:
+        if path := changed_path(thing, code):
+            return fall_back(f"{cls.__name__}.{path} has changed since this package was made")
+    elif not has_own_code(cls, methods, state):
         return False
     if "stock_class" in state and not has_own_code(state["stock_class"], methods, state):
         return False
@@ -102,6 +108,7 @@ def stands_in(stock: Optional[Stock] = None) -> Callable[[Callable], Callable]:
             return getattr(stock_class(module), forward.__name__)(module, *args, **kwargs)
 
         vars(call)["kernel"] = call  # a wrapper gets a copy of this, but isn't the same function
+        vars(call)["stock"] = stock
         return call
 
     return decorate
