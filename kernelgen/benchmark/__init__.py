@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..core.origin import refuse_a_model
 from ..core.project import StrPath, find_project
 from ..loading.package import open_package
 from .agenda import read_agenda
@@ -28,6 +29,7 @@ def bench(
     A case or a peer that fails is recorded in the results, and the rest still run.
     """
     found = find_project(project, any_author=True)
+    refuse_a_model(found, model)
     agenda = read_agenda(found, shapes=shapes, only=only, peers=peers)
 
     from .gpu import find_gpu
@@ -35,7 +37,12 @@ def bench(
     gpu = find_gpu()
 
     from ..model import project_model
+    from ..model.original import Originals
     from .run import run
 
-    source = project_model(found, model, trust_remote_code=trust_remote_code)
+    source = (
+        project_model(found, model, trust_remote_code=trust_remote_code)
+        if found.has_model
+        else Originals(found.model, found)
+    )
     return run(found, open_package(found.root, use=use), source, agenda, gpu)

@@ -21,12 +21,14 @@ _WAYS = "Write ROWS, ROWSxWIDTH for a norm, or ROWSxHIDDENxINTERMEDIATE for an M
 
 @dataclass(frozen=True)
 class Shape:
-    rows: int
+    rows: int  # 0 for those of a kernel's own example
     widths: tuple[int, ...] = ()  # empty for the model's own widths
     backward: bool = False
 
     def __str__(self) -> str:
-        return "x".join(map(str, (self.rows, *self.widths))) + "+backward" * self.backward
+        return (
+            "x".join(map(str, (self.rows or "example", *self.widths))) + "+backward" * self.backward
+        )
 
     def suits(self, recipe: Recipe | None) -> bool:
         return not self.widths or (recipe is not None and recipe.widths == len(self.widths))
@@ -34,6 +36,7 @@ class Shape:
 
 # Decoding alone and in a batch, then prefill and training at 4 x 2048 tokens.
 USUAL_SHAPES = (Shape(1), Shape(16), Shape(8192), Shape(8192, backward=True))
+EXAMPLE_SHAPES = (Shape(0), Shape(0, backward=True))
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,17 @@ def read_agenda(
             )
     workloads = (*MODEL_WORKLOADS, *NAMED_WORKLOADS)
     parts = _names(only, ("layers", "model", *workloads), "workload")
+    if not project.has_model and parts - {"layers"}:
+        raise UsageError(
+            f"{project.name} was written with --from, so it has no model to time.",
+            "Leave out --only.",
+        )
     if not parts and not asked:
-        parts = {"layers", "model"}
+        parts = {"layers", "model"} if project.has_model else {"layers"}
+    usual = USUAL_SHAPES if project.has_model else EXAMPLE_SHAPES
     parts |= {*MODEL_WORKLOADS} if "model" in parts else set()
     return Agenda(
-        shapes=asked or (USUAL_SHAPES if "layers" in parts else ()),
+        shapes=asked or (usual if "layers" in parts else ()),
         workloads=tuple(name for name in workloads if name in parts),
         peers=frozenset(_names(peers, PEERS, "peer") or USUAL_PEERS),
     )

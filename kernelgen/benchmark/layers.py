@@ -43,9 +43,9 @@ def time_layer(
     precise = [copy.deepcopy(module).float() for module in stock]
     with torch.set_grad_enabled(shape.backward):
         result = problem.call(precise, dtype=torch.float32)()
-    reference = _digest(result, shape.backward)
+    reference = digest_of(result, shape.backward)
     x = floats_in(problem.arguments)[0]
-    work = work_of(stock, x, reference[0], shape.backward)
+    work = work_of(stock, x, reference[:1], shape.backward)
     sets = min(max(math.ceil(CACHES_TO_FILL * gpu.cache_bytes / work.bytes), 2), MOST_SETS)
     del result, precise
 
@@ -57,10 +57,7 @@ def time_layer(
         Entrant("kernel", "kernel", partial(calls, kernel)),
     ]
     if "compile" in peers:
-        torch.compiler.reset()  # past Dynamo's recompile limit, it would silently run eagerly
-        compiled = torch.compile(_run, dynamic=False)
-        make = partial(calls, stock, lambda steps: [partial(compiled, steps)])
-        entrants.append(Entrant("torch.compile", "peer", make))
+        entrants.append(compiled_entrant(partial(calls, stock)))
     if liger := models.liger:
         make = partial(calls, liger_at(liger, site))
         entrants.append(Entrant("Liger", "peer", make, liger.active))
@@ -75,45 +72,62 @@ def time_layer(
         entrants.append(Entrant("nn.RMSNorm", "peer", partial(calls, norm)))
     entrants += limits_of(work, [stock, kernel], x, sets)
 
-    digest = partial(_digest, backward=shape.backward)
+    digest = partial(digest_of, backward=shape.backward)
     rules = Rules(digest, reference, grad=shape.backward)
     amount, unit = work.rated()
     label = _label(shape, recipe, x, work)
     return Case(site.use.layer, label, work=amount, unit=unit, figures=race(gpu, entrants, rules))
 
 
+def compiled_entrant(calls: Callable[[Callable[[Steps], Steps]], list[Call]]) -> Entrant:
+    torch.compiler.reset()  # past Dynamo's recompile limit, it would silently run eagerly
+    compiled = torch.compile(_run, dynamic=False)
+    return Entrant(
+        "torch.compile", "peer", partial(calls, lambda steps: [partial(compiled, steps)])
+    )
+
+
 @dataclass(frozen=True)
-class _Problem:
+class Problem:
     """The values that every entrant gets a copy of. The first tensor is the layer's input."""
 
     arguments: Arguments
     gradients: Sequence[Tensor]  # of the outputs; none for a forward pass alone
     shared: Sequence[object]  # objects, such as configs, that copies of a module share
+    every_input: bool = False  # gets a gradient, and not only the first
+    copies: bool = True
 
     def call(
         self, steps: Steps, wrap: Callable[[Steps], Steps] = list, dtype: torch.dtype | None = None
     ) -> Call:
         """A call on its own copy of the tensors, since a peer such as Liger overwrites some."""
-        steps = copy.deepcopy(steps, {id(value): value for value in self.shared})
+        if self.copies:
+            steps = copy.deepcopy(steps, {id(value): value for value in self.shared})
         modules = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))
-        args, kwargs = _mapped(self.arguments, lambda t: t.to(dtype or t.dtype, copy=True))
+
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(dtype or tensor.dtype, copy=self.copies)
+
+        args, kwargs = _mapped(self.arguments, own)
         steps = wrap(steps)
         forward = partial(steps[0] if len(steps) == 1 else partial(_run, steps), *args, **kwargs)
         if not self.gradients:
             return forward
         weights = [weight for weight in modules.parameters() if weight.requires_grad]
-        leaves = [floats_in((args, kwargs))[0].requires_grad_(), *weights]
-        gradients = [grad.to(dtype or grad.dtype, copy=True) for grad in self.gradients]
+        inputs = floats_in((args, kwargs))[: None if self.every_input else 1]
+        leaves = [*(tensor.requires_grad_() for tensor in inputs), *weights]
+        gradients = [own(grad) for grad in self.gradients]
 
         def both_passes() -> tuple[Tensor, Sequence[Tensor | None]]:
-            output = floats_in(forward())[0]
-            grads = torch.autograd.grad([output], leaves, gradients, allow_unused=True)
-            return output.detach(), grads
+            pairs = zip(floats_in(forward()), gradients, strict=False)
+            outputs, incoming = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+            grads = torch.autograd.grad(outputs, leaves, incoming, allow_unused=True)
+            return outputs[0].detach(), grads
 
         return both_passes
 
 
-def _problem_at(gpu: Gpu, models: Contenders, site: Site, stock: Steps, shape: Shape) -> _Problem:
+def _problem_at(gpu: Gpu, models: Contenders, site: Site, stock: Steps, shape: Shape) -> Problem:
     generator = torch.Generator(gpu.device).manual_seed(1)
     arguments: Arguments
     if shape.widths:
@@ -129,7 +143,7 @@ def _problem_at(gpu: Gpu, models: Contenders, site: Site, stock: Steps, shape: S
         gradients.append(torch.empty_like(output).normal_(generator=generator))
     loaded = [models.stock, models.kernel, *([models.liger.model] if models.liger else [])]
     configs = [getattr(module, "config", None) for model in loaded for module in model.modules()]
-    return _Problem(arguments, gradients, configs)
+    return Problem(arguments, gradients, configs)
 
 
 def _run(steps: Steps, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +157,7 @@ def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return map_tensors(lambda t: function(t) if t.is_floating_point() else t, value)
 
 
-def _digest(result: Any, backward: bool) -> list[Tensor]:
+def digest_of(result: Any, backward: bool) -> list[Tensor]:
     """A Layout may rearrange the weights, so their gradients are compared by their joint norm."""
     if not backward:
         return floats_in(result)

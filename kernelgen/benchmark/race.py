@@ -141,7 +141,8 @@ class _Lane:
             return
         if self.entrant.role == "kernel":
             # A launch on the wrong stream is missing from the graph, and would seem to be free.
-            floats_in(graph.outputs[0])[0].detach().fill_(math.nan)
+            for output in floats_in(graph.outputs[0])[:1]:
+                output.detach().fill_(math.nan)
             graph.replay()
             try:
                 referee.verify(graph.outputs[0])

@@ -48,9 +48,12 @@ class Work:
         return self.passes * self.bytes / 1e9, "GB/s"
 
 
-def work_of(modules: Sequence[nn.Module], x: Tensor, output: Tensor, backward: bool) -> Work:
+def work_of(
+    modules: Sequence[nn.Module], x: Tensor, others: Sequence[Tensor], backward: bool
+) -> Work:
+    """`others` are the outputs, and any other inputs that count."""
     weights = [weight for module in modules for weight in module.parameters()]
-    numbers = sum(tensor.numel() for tensor in (x, output, *weights))
+    numbers = sum(tensor.numel() for tensor in (x, *others, *weights))
     matrices = _matrices(modules)
     dense = len(matrices) == sum(weight.ndim > 1 for weight in weights)
     return Work(x.numel() // x.shape[-1], numbers * x.element_size(), matrices, backward, dense)

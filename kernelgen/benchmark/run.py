@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from itertools import groupby
+from itertools import groupby, product
 
 from kernels import get_local_kernel
 
@@ -14,9 +14,11 @@ from ..compare.sites import Site
 from ..core.project import Project
 from ..loading.package import Package, require_uses
 from ..model import ModelSource
+from ..model.original import Originals
 from . import saved
 from .agenda import Agenda, Shape, recipes_of
 from .contenders import Contenders, full_size, load_contenders, shallow
+from .examples import time_example
 from .gpu import Gpu
 from .layers import time_layer
 from .liger import liger_installed
@@ -31,20 +33,23 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    project: Project, package: Package, source: ModelSource, agenda: Agenda, gpu: Gpu
+    project: Project, package: Package, source: ModelSource | Originals, agenda: Agenda, gpu: Gpu
 ) -> Results:
     verdicts = tuple(judge(use.layer, ()) for use in require_uses(package))
     results = Results(
         True, saved.build_id(project), source.name, gpu.name, versions(), (), verdicts
     )
     log.info("Timing %s in %s on the %s, in bfloat16", project.name, source.name, gpu.name)
-    if "liger" in agenda.peers and not liger_installed():
-        log.info("Liger isn't installed, so it isn't among the peers")
+    if isinstance(source, Originals):
+        cases = _example_cases(package, source, agenda, gpu)
+    else:
+        cases = _Runner(project, package, source, agenda, gpu).cases()
+        if "liger" in agenda.peers and not liger_installed():
+            log.info("Liger isn't installed, so it isn't among the peers")
 
-    runner = _Runner(project, package, source, agenda, gpu)
     start = time.monotonic()
     with _quiet_loader():
-        for case in runner.cases():
+        for case in cases:
             log.info("[%3.0f s] %s", time.monotonic() - start, one_line_summary(case))
             results = with_cases(results, [case])
             saved.save(project, results)
@@ -69,6 +74,17 @@ def versions() -> dict[str, str]:
     names = ("torch", "triton", "transformers", "liger_kernel")
     # If a library is installed twice, the first copy on the path is the one that is imported.
     return {n: d.version for n in names for d in list(metadata.distributions(name=n))[:1]}
+
+
+def _example_cases(package: Package, source: Originals, agenda: Agenda, gpu: Gpu) -> Iterator[Case]:
+    for (layer, original), shape in product(source.by_layer.items(), agenda.shapes):
+        try:
+            gpu.release()
+            case = time_example(gpu, package, layer, original, shape, agenda.peers)
+        except Exception as error:  # the other cases still run
+            case = Case(layer, str(shape), failure=describe(error))
+        if case:
+            yield case
 
 
 class _Runner:

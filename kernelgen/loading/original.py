@@ -35,12 +35,19 @@ def load_example(
     layer = layer or next(iter(originals))
     if layer not in originals:
         raise UsageError(f"The project has no kernel {layer}.", suggest(layer, originals))
-    call = originals[layer].example.build(Sizes(), torch.device(device))
-    if dtype:
-        given = call.args, call.kwargs
-        args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, given)
-        call = replace(call, module=call.module.to(dtype), args=args, kwargs=kwargs)
+    call = example_in(originals[layer], Sizes(), torch.device(device), dtype)
     return replace(call, module=with_kernels(package, call.module, layer)) if kernels else call
+
+
+def example_in(
+    original: Original, sizes: Sizes, device: torch.device, dtype: torch.dtype | None
+) -> Call:
+    call = original.example.build(sizes, device)
+    if dtype is None:
+        return call
+    given = call.args, call.kwargs
+    args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, given)
+    return replace(call, module=call.module.to(dtype), args=args, kwargs=kwargs)
 
 
 def originals_of(package: Package) -> Mapping[str, Original]:

@@ -19,7 +19,6 @@ from ...loading.original import originals_of, with_kernels
 from ...model import Call
 from ...model.nested import tensors_in
 from ...model.original import Original
-from ...model.original.example import called
 from ...model.original.sizes import Sizes
 from .cases import SOME, LayerCase
 from .pairs import Arguments, Pair
@@ -144,7 +143,7 @@ class ExampleSubject(Subject):
             width=given[0].shape[-1] if given and given[0].ndim else 1,
             by_row=False,
             note=note,
-            differentiable=self._is_differentiable(use),
+            differentiable=self.originals[use].is_differentiable,
         )
 
     def _arguments(self, use: Use, sizes: Sizes, stock: Call, rows: int | None) -> Arguments:
@@ -160,10 +159,6 @@ class ExampleSubject(Subject):
                     stock = spread(stock, self._spreadable[use], seed)
                 break
         return stock.args, stock.kwargs
-
-    def _is_differentiable(self, use: Use) -> bool:
-        call = in_float32(self.originals[use].small)
-        return any(output.requires_grad for output in tensors_in(called(call, grad=True).output))
 
 
 def _fewer(rows: int) -> Iterator[int]:

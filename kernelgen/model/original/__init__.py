@@ -1,24 +1,25 @@
 """A class or a function in a person's own code, which `--from` names. No model holds it."""
 
+import copy
 import inspect
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...core.commands import short_path
 from ...core.errors import KernelgenError, Refused, UsageError, one_line, suggest
 from ...core.origin import Origin
 from ...core.project import Project
 from ..calls import Call
-from ..nested import tensors_in
+from ..nested import map_tensors, tensors_in
 from ..quiet import own_randomness
 from .example import CPU, Example, called
 from .importing import Folders, is_installed, root_of
@@ -69,6 +70,17 @@ class Original:
                 "Return a tensor, or a tuple, a list or a dict of them.",
             )
         return call
+
+    @cached_property
+    def is_differentiable(self) -> bool:
+        def asking(tensor: Tensor) -> Tensor:
+            return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+        args, kwargs = map_tensors(asking, (self.small.args, self.small.kwargs))
+        call = replace(
+            self.small, module=copy.deepcopy(self.small.module), args=args, kwargs=kwargs
+        )
+        return any(output.requires_grad for output in tensors_in(called(call, grad=True).output))
 
     @property
     def full(self) -> Call | None:

@@ -1,12 +1,14 @@
 """An example: a class or a function, with the arguments that its two functions give."""
 
 import inspect
+import random
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -65,7 +67,14 @@ def called(call: Call, grad: bool = False) -> Call:
 
 
 def _made(make: Callable[[], Any], sizes: Sizes, device: torch.device, seed: int) -> Any:
-    with quietly(), own_randomness(seed), redirect_stdout(sys.stderr):
+    seed %= 2**32
+    gpus = [device] * (device.type == "cuda")
+    with quietly(), own_randomness(seed), torch.random.fork_rng(gpus), redirect_stdout(sys.stderr):
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
         try:
             with Making(sizes, device):
                 return make()

@@ -97,7 +97,7 @@ class Shrinker:
         return bool((found := self.outline(sizes)) and found.broadcasts_like(self.full))
 
     @cached_property
-    def _free_rows(self) -> Sizes:
+    def free_rows(self) -> Sizes:
         """The example's own sizes, with the first one set apart if nothing else depends on it."""
         rows = self.shapes[0][0] if self.shapes and len(self.shapes[0]) > 1 else 0
         apart = Sizes(rows=(rows, rows))
@@ -106,7 +106,7 @@ class Shrinker:
     @cached_property
     def variable(self) -> list[int]:
         """The other sizes that may change, smallest first."""
-        rows = self._free_rows.rows
+        rows = self.free_rows.rows
         inputs = {n for s in self.shapes for i, n in enumerate(s) if i or not rows or n != rows[0]}
         weights = {size for shape in self.full.given[len(self.shapes) :] for size in shape}
         tied = {number for number in self.settings if any(w % number == 0 for w in weights)}
@@ -115,7 +115,7 @@ class Shrinker:
 
     @cached_property
     def small(self) -> Sizes:
-        start = self._free_rows
+        start = self.free_rows
         if self.full.largest <= SMALL:
             return start
         if start.rows and start.rows[0] > _ROWS:
@@ -195,7 +195,7 @@ class Shrinker:
     def true(self, most: int) -> dict[str, Sizes | None]:
         """The example's own sizes: all at once, or else one at a time. None where too large."""
         if self.full.largest <= most:
-            return {"": self._free_rows}
+            return {"": self.free_rows}
         each = {f"size {size}": self.small.changed({size: size}) for size in self.small.table}
         if (rows := self.small.rows) and rows[0] != rows[1]:
             each[f"{rows[0]} rows"] = self.small.with_rows(rows[0])

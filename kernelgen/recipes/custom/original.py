@@ -2,11 +2,15 @@
 
 import ast
 import copy
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ...core.card import Use
 from ...core.errors import Refused
+from ...deriving.forward import stock_call
 from ...deriving.layer import LayerCode, Stock, derive_layer, op_name
 from ...model.original import Original
 from ...plan import stock_code as code
@@ -16,6 +20,7 @@ from ...plan.spec import KernelSpec, Recipe, Request
 from ...templates.package._support.stock_code import code_of
 from .carrying import moved_forward, moved_function
 from .scaffolds import scaffolds
+from .unrolling import Unrolled
 from .watching import watched
 
 _WATCHED = (
@@ -34,6 +39,9 @@ def plan_original(recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
         stock = Stock.of_original(original, (derives and original.full) or original.small)
         layer = original.name if stock.is_function else request.name
         op = op_name(request.name, stock.forward, [layer, "original", "base_named", "kernelize"])
+        if derives and not stock.is_function:
+            with suppress(NoMatch):
+                yield _spec(recipe, original, layer, _unrolled(stock, op))
         start = derive_layer if derives else scaffolds
         for found in start(stock, op, not stock.is_function):
             yield _spec(recipe, original, layer, found)
@@ -43,6 +51,21 @@ def plan_original(recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
             f"{reason.args[0]}.",
             "Change that, or name another class or function.",
         ) from None
+
+
+def _unrolled(stock: Stock, op: str) -> LayerCode:
+    """Raises `NoMatch` unless writing out its containers gives a kernel more to do."""
+    unrolled = Unrolled(stock.forward, stock.calls[0].module)
+    if not unrolled.guards:
+        raise NoMatch("it has no container")
+    found = next(derive_layer(replace(stock, forward=unrolled.forward), op))
+    if not any(re.search(r"\bself[\w.]*\[", ast.unparse(step)) for step in found.traced or ()):
+        raise NoMatch("no kernel takes over a part of a container")
+    otherwise = f"fall_back('{op} has no kernel for these children or hooks')"
+    guard = f"if not ({' and '.join(unrolled.guards)}): {otherwise}; "
+    forward = copy.deepcopy(found.forward)
+    forward.body.insert(0, code.statement(f"{guard}return {stock_call(forward, stock.name)}"))
+    return replace(found, forward=forward)
 
 
 def _spec(recipe: Recipe, original: Original, layer: str, found: LayerCode) -> KernelSpec:

@@ -48,6 +48,8 @@ def _named(module: nn.Module, home: str, statements: list[ast.AST]) -> Iterator[
     outside = {*function.__globals__, *function.__code__.co_freevars} - own
     nodes = [node for statement in statements for node in ast.walk(statement)]
     inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    supers = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "super"]
+    inner |= {argument for call in supers for argument in call.args}
     for node in nodes:
         if isinstance(node, ast.Attribute):
             yield from _methods(module, node)
@@ -79,5 +81,5 @@ def _methods(module: nn.Module, node: ast.Attribute) -> Iterator[str]:
     for path, part in parts or module.named_modules():
         bases = [b for b in type(part).__mro__ if node.attr in vars(b) and b is not nn.Module]
         if bases and inspect.isroutine(getattr(bases[0], node.attr)):
-            yield f"{path}.{node.attr}".lstrip(".")
-            yield from (f"{path}.{b.__name__}.{node.attr}".lstrip(".") for b in bases[1:])
+            for steps in range(len(bases) if owner.startswith("super(") else 1):
+                yield f"{path}.{node.attr}{'^' * steps}".lstrip(".")

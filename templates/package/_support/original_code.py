@@ -1,7 +1,8 @@
 """Telling whether a class that the package can't import still has the code that it was made from.
 
 A path names a piece of that code from the module: `forward.swish.BETA` is the global `BETA` of the
-global `swish` of its `forward`. Each path has the `marks` of what was there.
+global `swish` of its `forward`, and `forward^` is what `super().forward` calls. Each path has the
+`marks` of what was there.
 """
 
 import functools
@@ -38,12 +39,17 @@ def found_at(module: nn.Module, path: str) -> Any:
             found = getattr(found, name, None)
         elif name == "forward":  # the instance's own may be a kernel
             found = type(found).forward
-        elif hasattr(found, name):
-            found = getattr(found, name)
+        elif "^" in name:
+            found = _inherited(found, name.rstrip("^"), name.count("^"))
         else:
-            found = base_named(found, name)
+            found = getattr(found, name, None)
         found = found.__func__ if isinstance(found, MethodType) else found
     return found
+
+
+def _inherited(module: nn.Module, name: str, steps: int) -> Any:
+    bases = [base for base in type(module).__mro__ if name in base.__dict__]
+    return getattr(bases[steps], name) if steps < len(bases) else None
 
 
 def base_named(module: nn.Module, name: str) -> Any:
@@ -84,7 +90,7 @@ def _has_marks_when_traced(value: Any, expected: str) -> bool:
 
 def _mark(value: Any, by_source: bool) -> str:
     text = _described(value, by_source, 0)
-    return text if len(text) <= 40 and " " not in text else _hash(text)
+    return text if len(text) <= 24 and " " not in text and "(" not in text else _hash(text)
 
 
 def _described(value: Any, by_source: bool, depth: int) -> str:
