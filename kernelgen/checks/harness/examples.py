@@ -25,9 +25,6 @@ from .pairs import Arguments, Pair
 from .subject import Subject
 from .verdict import Failed, Skipped, StockFailed, by_stock, failing_as, shared
 
-# Numbers in the largest tensor of a case, without a GPU and with one (or `--full`).
-MOST_IN_A_CASE = {True: 2**17, False: 2**24}
-MOST_AT_TRUE_SIZES = {True: 2**20, False: 2**27}
 AWKWARD = (1, 7, 131, 4097, 40_001)
 _NOT_BOUND = "`KERNELS` or `__all__` in __init__.py lacks it, or the code in original/ has changed."
 
@@ -67,6 +64,11 @@ class ExamplePair(Pair):
 
 
 class ExampleSubject(Subject):
+    @property
+    def most_numbers(self) -> int:
+        """In one input or result, at the example's own sizes. Other cases get a part of that."""
+        return 2**27 if self.gpu else 2**23 if self.options.full else 2**20
+
     @shared
     def originals(self) -> dict[Use, Original]:
         if self.package.project is None:
@@ -94,7 +96,7 @@ class ExampleSubject(Subject):
 
     @shared
     def true(self) -> dict[Use, dict[str, Sizes | None]]:
-        most = MOST_AT_TRUE_SIZES[self.capped]
+        most = self.most_numbers
         return {use: original.shrinker.true(most) for use, original in self.originals.items()}
 
     def at_true_sizes(self) -> Iterator[Pair]:
@@ -105,7 +107,7 @@ class ExampleSubject(Subject):
 
     def at_awkward_sizes(self) -> Iterator[Pair]:
         """Each size in turn takes each value, or the nearest that the code allows."""
-        most = MOST_AT_TRUE_SIZES[self.capped] // 4
+        most = min(self.most_numbers // 4, 2**22)
         for use, original in self.originals.items():
             for aim, size in product(AWKWARD, original.shrinker.variable):
                 if sizes := original.shrinker.near(size, aim, most):
@@ -143,6 +145,7 @@ class ExampleSubject(Subject):
             width=given[0].shape[-1] if given and given[0].ndim else 1,
             by_row=False,
             note=note,
+            overwrites=self.originals[use].overwrites,
             differentiable=self.originals[use].is_differentiable,
         )
 
@@ -150,7 +153,7 @@ class ExampleSubject(Subject):
         original = self.originals[use]
         for count in _fewer(rows) if rows is not None and sizes.rows else ():
             outline = original.shrinker.outline(other := sizes.with_rows(count))
-            if outline and outline.largest <= MOST_IN_A_CASE[self.capped]:
+            if outline and outline.is_within(self.most_numbers // 8):
                 with by_stock():
                     device, seed = torch.device(self.device), self.options.seed + count
                     args, kwargs = original.example.arguments(other, device, seed)

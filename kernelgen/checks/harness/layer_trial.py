@@ -88,6 +88,8 @@ class Trial:
         given = _numbered("input", tensors_in((args, kwargs)))
         module.zero_grad()
         with torch.set_grad_enabled(self.case.grad):
+            if self.pair.overwrites:  # autograd lets no code write to a leaf
+                args, kwargs = map_tensors(torch.clone, (args, kwargs))
             outputs = _numbered("output", tensors_in((call or module)(*args, **kwargs)))
         results = {name: output.detach() for name, output in outputs.items()}
         if not self.case.grad:

@@ -55,6 +55,7 @@ class Pair:
     by_row: bool
     note: str = ""  # which of its sizes are true, or aren't
     brief: bool = False  # it gets fewer cases, to save the interpreter's time
+    overwrites: bool = False  # the stock code writes to an argument
 
     @property
     def setup(self) -> Setup:

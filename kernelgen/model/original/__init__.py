@@ -12,15 +12,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ...compat.torch import version_of
 from ...core.commands import short_path
 from ...core.errors import KernelgenError, Refused, UsageError, one_line, suggest
 from ...core.origin import Origin
 from ...core.project import Project
 from ..calls import Call
 from ..nested import map_tensors, tensors_in
-from ..quiet import own_randomness
+from ..quiet import own_randomness, quietly
 from .example import CPU, Example, called
 from .importing import Folders, is_installed, root_of
 from .shrinking import Shrinker
@@ -70,6 +72,15 @@ class Original:
                 "Return a tensor, or a tuple, a list or a dict of them.",
             )
         return call
+
+    @cached_property
+    def overwrites(self) -> bool:
+        """Whether it writes to an argument."""
+        args, kwargs = map_tensors(torch.clone, (self.small.args, self.small.kwargs))
+        before = [version_of(tensor) for tensor in tensors_in((args, kwargs))]
+        with quietly(), own_randomness(0), redirect_stdout(sys.stderr), torch.no_grad():
+            copy.deepcopy(self.small.module)(*args, **kwargs)
+        return before != [version_of(tensor) for tensor in tensors_in((args, kwargs))]
 
     @cached_property
     def is_differentiable(self) -> bool:

@@ -16,6 +16,7 @@ from .sizes import Sizes
 SMALL = 2**14  # numbers in an example's largest tensor, up to which it is taken as it is
 AFFORDABLE = 2**16
 LARGEST_SETTING = 8  # a smaller argument is more likely an axis, a stride or a window than a size
+MOST_WEIGHTS = 2**28  # in one tensor. A check holds several copies of it, some in float64
 MOST_STEPS = 2000
 _ROWS = 3
 _AIMS = {1: 601, 2: 83, 3: 21, 4: 11}  # for each size, by the largest rank among the inputs
@@ -33,13 +34,19 @@ class _Aim(NamedTuple):
 class Outline:
     """The shapes in one run: of the inputs and weights, and of the result of each step."""
 
-    given: list[tuple[int, ...]]
+    inputs: list[tuple[int, ...]]
+    weights: list[tuple[int, ...]]
     steps: list[tuple[int, ...]]
     error: Exception | None  # the meta device has no values, so right code may stop there too
 
     @property
     def largest(self) -> int:
-        return max(map(math.prod, [*self.given, *self.steps]), default=0)
+        return max(map(math.prod, [*self.inputs, *self.weights, *self.steps]), default=0)
+
+    def is_within(self, most: int) -> bool:
+        """Weights may be larger, since PyTorch's own kernels read the large ones."""
+        activations = max(map(math.prod, [*self.inputs, *self.steps]), default=0)
+        return activations <= most and self.largest <= min(32 * most, MOST_WEIGHTS)
 
     def goes_as_far_as(self, other: "Outline") -> bool:
         alike = type(self.error) is type(other.error) and len(self.steps) == len(other.steps)
@@ -47,7 +54,7 @@ class Outline:
 
     def broadcasts_like(self, other: "Outline") -> bool:
         """A size of one broadcasts, so the tracer would take other steps for it."""
-        pairs = [*zip(self.given, other.given, strict=False)]
+        pairs = [*zip(self.inputs + self.weights, other.inputs + other.weights, strict=False)]
         if len(self.steps) == len(other.steps):
             pairs += zip(self.steps, other.steps, strict=True)
         return all([min(n, 2) for n in a] == [min(n, 2) for n in b] for a, b in pairs)
@@ -90,8 +97,9 @@ class Shrinker:
                 called(call)
         except Exception as raised:
             error = raised
-        given = [*tensors_in((call.args, call.kwargs)), *call.module.state_dict().values()]
-        return Outline([tuple(t.shape) for t in tensors_in(given)], steps.shapes, error)
+        given = (call.args, call.kwargs), [*call.module.parameters(), *call.module.buffers()]
+        inputs, weights = ([tuple(tensor.shape) for tensor in tensors_in(part)] for part in given)
+        return Outline(inputs, weights, steps.shapes, error)
 
     def _fits(self, sizes: Sizes) -> bool:
         return bool((found := self.outline(sizes)) and found.broadcasts_like(self.full))
@@ -108,7 +116,7 @@ class Shrinker:
         """The other sizes that may change, smallest first."""
         rows = self.free_rows.rows
         inputs = {n for s in self.shapes for i, n in enumerate(s) if i or not rows or n != rows[0]}
-        weights = {size for shape in self.full.given[len(self.shapes) :] for size in shape}
+        weights = {size for shape in self.full.weights for size in shape}
         tied = {number for number in self.settings if any(w % number == 0 for w in weights)}
         fixed = {number for number in self.settings - inputs if number <= LARGEST_SETTING}
         return sorted((inputs | tied) - fixed - {0, 1})
@@ -189,20 +197,19 @@ class Shrinker:
         tried = chain([aim], self._near(size, _Aim(aim), self.small, 1))
         for sizes in (self.small.changed({size: target}) for target in list(tried)[:4]):
             if found := self.outline(sizes):
-                return sizes if found.largest <= most else None
+                return sizes if found.is_within(most) else None
         return None
 
     def true(self, most: int) -> dict[str, Sizes | None]:
         """The example's own sizes: all at once, or else one at a time. None where too large."""
-        if self.full.largest <= most:
+        if self.full.is_within(most):
             return {"": self.free_rows}
         each = {f"size {size}": self.small.changed({size: size}) for size in self.small.table}
         if (rows := self.small.rows) and rows[0] != rows[1]:
             each[f"{rows[0]} rows"] = self.small.with_rows(rows[0])
-        outlines = {name: self.outline(sizes) for name, sizes in each.items()}
-        return {n: each[n] if o and o.largest <= most else None for n, o in outlines.items()} or {
-            "sizes": None
-        }
+        found = {name: self.outline(sizes) for name, sizes in each.items()}
+        runs = {name for name, outline in found.items() if outline and outline.is_within(most)}
+        return {name: each[name] if name in runs else None for name in each} or {"sizes": None}
 
 
 def _integers(value: Any) -> Iterator[int]:

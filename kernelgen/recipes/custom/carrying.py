@@ -4,17 +4,21 @@ import ast
 import builtins
 import copy
 import inspect
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from ...model.original.importing import is_own
 from ...plan import stock_code as code
 from ...plan.probing import NoMatch
 
 _EVERYWHERE = {"torch", *sys.stdlib_module_names}
+_IN_GUARDS = {"math": math, "nn": torch.nn, "torch": torch}  # whether or not the file imports them
 
 
 @dataclass
@@ -29,7 +33,7 @@ class Moved:
 def moved_forward(cls: Any, forward: ast.FunctionDef, provided: Iterable[str]) -> Moved:
     """It reads its file's names through the module at each call, so helpers are never copied."""
     moved, function = Moved(), inspect.unwrap(cls.forward)
-    forward, scope = _prepared(forward, function), code.scope_of(function)
+    forward, scope = _prepared(forward, function), _IN_GUARDS | code.scope_of(function)
     owner = code.owner_of(cls).__name__
     theirs = {}
     for name in _free_names(forward, scope) - set(provided):
@@ -38,7 +42,7 @@ def moved_forward(cls: Any, forward: ast.FunctionDef, provided: Iterable[str]) -
         elif name == owner:
             theirs[name] = f"base_named(self, {name!r})"
         else:
-            theirs[name] = f"original(self, {name!r})"
+            theirs[name] = f"its_global(self, {name!r})"
 
     def looked_up(node: ast.AST) -> ast.AST | None:
         is_theirs = isinstance(node, ast.Name) and node.id in theirs
@@ -57,7 +61,7 @@ def moved_function(function: Any, definition: ast.FunctionDef, provided: Iterabl
 
 
 def _with_needs(moved: Moved, function: Any, tree: ast.FunctionDef, provided: set[str]) -> str:
-    tree, scope = _prepared(tree, function), dict(code.scope_of(function))
+    tree, scope = _prepared(tree, function), _IN_GUARDS | code.scope_of(function)
     free = _free_names(tree, scope) - provided
 
     def unqualified(node: ast.AST) -> ast.AST | None:

@@ -38,7 +38,7 @@ def plan_original(recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
         # A kernel's launch settings may depend on the true sizes.
         stock = Stock.of_original(original, (derives and original.full) or original.small)
         layer = original.name if stock.is_function else request.name
-        op = op_name(request.name, stock.forward, [layer, "original", "base_named", "kernelize"])
+        op = op_name(request.name, stock.forward, [layer, "its_global", "base_named", "kernelize"])
         if derives and not stock.is_function:
             with suppress(NoMatch):
                 yield _spec(recipe, original, layer, _unrolled(stock, op))

@@ -65,7 +65,7 @@ def global_of(function: Any, name: str) -> Any:
     return function.__globals__.get(name)
 
 
-def original(module: nn.Module, name: str) -> Any:
+def its_global(module: nn.Module, name: str) -> Any:
     """What `name` means now in the file of the module's own `forward`."""
     forward = type(module).forward
     while hasattr(forward, "__wrapped__"):
