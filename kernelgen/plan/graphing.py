@@ -22,6 +22,8 @@ from ..model import Twin
 from ..model.nested import tensors_in
 from ..model.quiet import own_randomness, quietly
 from ..model.recorded_graphs import recorded_graphs
+from ..templates.package._support.own_code import fingerprints
+from ..templates.package._support.written_for import FINGERPRINTS
 from .probing import close
 
 Tensors = dict[str, Tensor]
@@ -124,7 +126,8 @@ def why_eager(twin: Twin) -> str | None:
     except Exception as error:  # a model's code can raise anything
         return f"its stock twin doesn't generate ({one_line(error)})"
     generation.add_decode_graph(model)
-    with quietly(), own_randomness(0), in_small_rooms(generation, "cpu"):
+    as_packaged = patch.dict(FINGERPRINTS, fingerprints(type(model)))
+    with quietly(), own_randomness(0), in_small_rooms(generation, "cpu"), as_packaged:
         for inputs, eager in zip(prompts(twin), wanted, strict=True):
             try:
                 found = generated(model, inputs)

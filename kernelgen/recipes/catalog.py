@@ -34,10 +34,17 @@ def find_recipe(typed: str) -> Recipe | None:
 def plan(recipe: Recipe, facts: "Facts", request: Request) -> Iterator[KernelSpec]:
     """Ways to write the kernel, best first. Raises `Refused` if the recipe doesn't apply."""
     from ..plan.conflicts import replaced_paths  # these bring torch
+    from ..plan.own_code import ONLY_THIS_CODE, record_of
     from ..plan.rules import confined
 
+    record = record_of(facts)
     for spec in _code(recipe).plan(recipe, facts, request):
-        yield replace(spec, rules=confined(facts, replaced_paths(facts, spec.use), spec.rules))
+        yield replace(
+            spec,
+            rules=confined(facts, replaced_paths(facts, spec.use), spec.rules),
+            limits=spec.limits + (ONLY_THIS_CODE,) * bool(record),
+            own_files={**spec.own_files, **record},
+        )
 
 
 def launches_saved(facts: "Facts", spec: KernelSpec, paths: list[str]) -> int:

@@ -1,4 +1,7 @@
+import sys
+
 import pytest
+from transformers import dynamic_module_utils
 from typer.testing import CliRunner
 
 from kernelgen.cli import app
@@ -15,3 +18,21 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture(scope="module")
+def own_code_cache(tmp_path_factory):
+    """Transformers copies a model's code here, and imports it as `transformers_modules`."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+
+    folder = tmp_path_factory.mktemp("modules")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(folder))
+        patch.setattr(sys, "path", [str(folder), *sys.path])
+        (folder / "__init__.py").touch()
+        forget()
+        yield folder
+        forget()

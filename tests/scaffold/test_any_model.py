@@ -3,7 +3,8 @@
 import functools
 
 import pytest
-from transformers import CohereConfig, ViTConfig
+import torch
+from transformers import AutoModelForCausalLM, CohereConfig, ViTConfig
 
 import kernelgen
 from kernelgen.core.project import open_project
@@ -80,12 +81,24 @@ def test_a_norm_with_a_row_for_each_head(tmp_path):
     assert_passes(written.root)
 
 
-def test_a_chain_of_three_gets_derived_kernels(cli, tmp_path):
+def test_a_norm_an_mlp_and_a_norm_get_both_kernels(cli, tmp_path):
     chain = ["pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"]
-    assert "Left in PyTorch" in cli("fuse", *chain, "--model", "gemma2", "--out", ".").stderr
-    assert open_project(tmp_path).kernels[0].recipe == "derived-chain"
+    cli("fuse", *chain, "--model", "gemma2", "--out", ".")
+    project = open_project(tmp_path)
+    layers = (project.sources / "layers.py").read_text()
+    assert "hidden = norm_project(" in layers
+    assert "return rms_norm(" in layers
     report = kernelgen.check(tmp_path, only=["logits", "train", "save"])
     assert [result.status for result in report.checks] == ["passed"] * 3
+
+    build_twin(resolve_model("gemma2")).model.save_pretrained(tmp_path / "twin")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "twin")
+    model = kernelgen.from_pretrained(tmp_path / "twin", kernel=tmp_path)
+    for each in (stock, model):  # a hook on the last norm is heeded
+        last = next(m for p, m in each.named_modules() if p.endswith(chain[-1]))
+        last.register_forward_hook(lambda module, args, output: 2 * output)
+    tokens = torch.arange(6)[None]
+    torch.testing.assert_close(model(tokens).logits, stock(tokens).logits)
 
 
 def test_a_package_for_another_model_is_refused_at_load(rmsnorm_project, tmp_path):

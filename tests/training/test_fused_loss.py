@@ -5,6 +5,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -21,6 +22,8 @@ from kernelgen.loading.package import open_package
 from kernelgen.loading.patching import load_with_kernels
 from kernelgen.scaffold.destination import ProjectOptions, find_destination
 from kernelgen.scaffold.draft import start_draft
+from kernelgen.templates.package.loss import reference
+from kernelgen.templates.package.loss.deferred import Deferred, HeadInput
 from kernelgen.workflows.optimize import choose_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:Running PyTorch code")
@@ -412,3 +415,29 @@ def test_twenty_trainer_steps_through_the_kernels(optimized, tmp_path, lora, bf1
     assert ("cross_entropy_columns" in launches) != lora
     assert expected[-1] < expected[0] - 0.1
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-2 if bf16 else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("index", "stays_deferred"),
+    [
+        (np.s_[..., :-1, :], True),
+        (np.s_[:, 1:], True),
+        (np.s_[1:], True),
+        (np.s_[:, ::2, :], True),
+        (np.s_[..., :-1], False),
+        (np.s_[:, :, 1:], False),
+        (np.s_[:, -1], False),
+        (np.s_[torch.tensor([1, 0])], False),
+    ],
+)
+def test_a_slice_of_the_tokens_computes_no_logits(index, stays_deferred):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(shape, generator=generator) for shape in ((2, 4, 8), (11, 8)))
+    deferred = F.linear(HeadInput(hidden, reference.linear_cross_entropy), weight, None)
+    found, wanted = ((2 * logits)[index] for logits in (deferred, F.linear(hidden, weight)))
+    assert isinstance(found, Deferred) is stays_deferred
+    assert found.shape == wanted.shape
+    found, wanted = (logits.reshape(-1, logits.size(-1)) for logits in (found, wanted))
+    targets = torch.arange(len(wanted))
+    torch.testing.assert_close(F.cross_entropy(found, targets), F.cross_entropy(wanted, targets))
+    assert (isinstance(found, Deferred) and found.computed is None) is stays_deferred

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from ...model import Call
+from ...plan import own_code
 from ...plan import stock_code as code
 from ...plan.assumptions import relied_on
 from ...plan.facts import Facts
@@ -82,7 +83,7 @@ def match_attention(facts: Facts, cls: Any) -> Attention:
     calls = facts.calls_of(cls)
     if not calls or not list(calls[0].module.children()):
         raise NoMatch("the twin never calls it")
-    forward = code.forward_of(cls)
+    forward = own_code.forward_of(cls)
     if not forward.args.args[1:]:
         raise NoMatch("its forward names no input")
     rotations = match_rotations(forward, calls)

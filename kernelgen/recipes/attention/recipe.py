@@ -93,6 +93,7 @@ def _spec(
 
 def _match(facts: Facts, cls: Any) -> tuple[Attention, code.InitSignature]:
     found = match_attention(facts, cls)
+    code.require_importable(cls)
     if not found.head and not found.rotations:
         raise NoMatch("it has no rotary step that a kernel computes", "new", "decoder-layer")
     return found, code.signature_of(cls.__init__)

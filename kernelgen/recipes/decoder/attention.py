@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...plan import own_code
 from ...plan import stock_code as code
 from ...plan.facts import Facts
 from ...plan.probing import close, seeded
@@ -28,7 +29,7 @@ class Attention:
 
 def match_attention(facts: Facts, cls: Any) -> Attention:
     found = attention.match_attention(facts, cls)
-    copies.checked(cls, code.forward_of(cls))
+    copies.checked(cls, own_code.forward_of(cls))
     layers = ", ".join(f"self.{name}" for name in found.projections)
     projecting = f"qkv, widths = project_together({{x}}, None, [{layers}])"
     forward = copies.undecorated(cls, found.fused(projecting, "widths", _head_counts(found)))

@@ -12,7 +12,7 @@ PROVIDED = (
     *("Around", "finish", "normalize", "project_together", "run"),
     *("attend", "attend_with_sinks", "convolve", "rope", "slot_in", "split_heads"),
 )
-_RESERVED = {*PROVIDED, "around", "module", "widths"}
+_RESERVED = {*PROVIDED, "around", "file_of", "module", "widths"}
 _OF_THE_INPUT = ("shape", "size", "device")  # which a norm doesn't change
 
 
@@ -25,7 +25,8 @@ def holder_of(cls: Any, method: str) -> type:
 def checked(cls: Any, function: ast.FunctionDef, unhooked: Sequence[str] = ()) -> ast.FunctionDef:
     """`undecorated`, unless the function uses a name that the fused steps need."""
     arguments = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
-    if clashes := _RESERVED & (arguments | code.names_written([function])):
+    names = arguments | code.names_written([function]) | code.names_read([function])
+    if clashes := _RESERVED & names:
         raise NoMatch(f"it has a variable named `{min(clashes)}`")
     return undecorated(cls, function, unhooked)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from ...plan import own_code
 from ...plan import stock_code as code
 from ...plan.assumptions import relied_on
 from ...plan.facts import Facts
@@ -52,14 +53,15 @@ def match_layer(facts: Facts, cls: Any, *, attention: bool = True) -> Layer:
         raise NoMatch("it isn't a layer of a stack")
     if not facts.calls_of(cls):
         raise NoMatch("the twin never calls it")
-    forward = copies.checked(cls, code.forward_of(cls))
+    own_code.require_reachable(facts, cls)
+    forward = copies.checked(cls, own_code.forward_of(cls))
     functions = [(cls, forward), *_methods(cls, forward)]
     parts = _Matcher(facts, attention).fuse(cls, [function for _, function in functions])
     if not parts:
         raise NoMatch("it calls no norm, attention, mixer or MLP that a kernel computes")
     changed = [(c, f) for c, f in functions if f is forward or _has_ops(f)]
     return Layer(
-        [code.carry(owner, function, copies.PROVIDED) for owner, function in changed],
+        [own_code.carry(owner, f, copies.PROVIDED, f.name) for owner, f in changed],
         parts,
         sum(len(fusing.joined(step)) for _, f in functions for step in fusing.steps_in(f)),
     )
@@ -72,7 +74,7 @@ def _methods(cls: Any, forward: ast.FunctionDef) -> list[tuple[type, ast.Functio
         if name != "forward" and inspect.isfunction(vars(cls).get(name)):
             with suppress(NoMatch):
                 holder = copies.holder_of(cls, name)
-                function = copies.checked(holder, code.forward_of(holder))
+                function = copies.checked(holder, own_code.forward_of(holder))
                 function.name = name
                 found.append((holder, function))
     return found
@@ -122,6 +124,8 @@ class _Matcher:
 
     def _parts(self, cls: type, modules: list[nn.Module], name: str) -> list[Part]:
         """The child's own part, and then those inside it. Empty if it has to be called."""
+        if own_code.why_unknown(self.facts, cls):
+            return []
         if not list(modules[0].children()):
             with suppress(NoMatch):
                 return [self._norm(cls, modules, name)]
@@ -181,7 +185,7 @@ class _Matcher:
 
     def _block(self, cls: type) -> list[Part]:
         """A module that holds a norm and a residual sum of the layer, as `BertOutput` does."""
-        forward = copies.checked(cls, code.forward_of(cls))
+        forward = copies.checked(cls, own_code.forward_of(cls))
         inside = self.fuse(cls, [forward])
         kinds = {part.kind for part in inside}
         adds = any("residual" in fusing.joined(step) for step in fusing.steps_in(forward))
@@ -199,7 +203,7 @@ def _as_step(norm: Norm) -> Any:
 
 def _copy(kind: Any, cls: type, forward: ast.FunctionDef) -> Part:
     name = f"run_{module_name(cls.__name__)}"
-    method = code.carry(cls, copies.as_step(forward, name), copies.PROVIDED)
+    method = own_code.carry(cls, copies.as_step(forward, name), copies.PROVIDED)
     return Part(kind, cls, f"Copy(self.{name}, {method.fingerprint!r})", method=method)
 
 

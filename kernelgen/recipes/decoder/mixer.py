@@ -23,6 +23,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from ...compat.kernels import kernel_functions
 from ...model.nested import tensors_in
 from ...model.quiet import quietly
+from ...plan import own_code
 from ...plan import stock_code as code
 from ...plan.assumptions import relied_on
 from ...plan.facts import Facts
@@ -94,7 +95,7 @@ def with_fused_convolution(facts: Facts, cls: Any) -> tuple[ast.FunctionDef, tup
     if CONVOLUTION not in functions or not _only_convolves(functions):
         raise NoMatch("it is no plain short convolution")
     convs = tuple(_children(module, lambda child: type(child) is nn.Conv1d))
-    forward = copies.checked(cls, code.forward_of(cls), unhooked=convs)
+    forward = copies.checked(cls, own_code.forward_of(cls), unhooked=convs)
     calls: list[Any] = [n for n in ast.walk(forward) if fusing.is_call_of(n, CONVOLUTION)]
     if not calls or not all(
         call.args and code.own_attribute(call.args[0]) in convs for call in calls

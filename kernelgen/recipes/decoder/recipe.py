@@ -14,9 +14,11 @@ from ...plan.facts import Facts, is_torch_class
 from ...plan.formats import described
 from ...plan.graphing import generates, why_eager
 from ...plan.launches import stock_launches
+from ...plan.own_code import is_models_own, key_for
 from ...plan.probing import NoMatch, choose_class
 from ...plan.spec import KernelSpec, Recipe, Request
 from ...plan.stock_code import names_read
+from ...templates.package._support.own_code import lasting_name
 from .. import catalog
 from ..experts import recipe as experts
 from .attention import launches_saved as saved_in_attention
@@ -82,7 +84,7 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
     }
     return KernelSpec(
         recipe,
-        Use(facts.key_for(cls), request.name or "FusedLayer"),
+        Use(key_for(facts, cls), request.name or "FusedLayer"),
         name=recipe.name,
         summary=f"replaces `{cls.__name__}` and fuses its {fused}. Every module and weight keeps "
         "its stock name." + f" It reads weights in {described(formats)} in place." * bool(formats),
@@ -98,10 +100,11 @@ def _spec(recipe: Recipe, facts: Facts, request: Request, cls: Any, layer: Layer
             "compiles": compile_flag([] if _is_usual(facts, cls, layer) else facts.calls_of(cls)),
             "generates": generates(facts.twin),
             "is_proven": functools.cache(lambda: why_eager(facts.twin) is None),  # when written
-            "home": facts.source.model_class.__module__,
+            "home": lasting_name(facts.source.model_class.__module__),
+            "is_own": is_models_own(cls),
             "described": _grouped(layer.parts),
             "imports": sorted({line for method in methods for line in method.imports}),
-            "from_transformers": sorted({*from_transformers, methods[0].stock_import}),
+            "from_transformers": sorted({*from_transformers, methods[0].stock_import} - {""}),
         },
     )
 

@@ -80,6 +80,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
 def _match(facts: Facts, cls: type) -> tuple[Any, Experts]:
     block = block_of(facts, cls)
     require_importable(block)
+    require_importable(host_of(facts, block)[0])
     return block, match_experts(facts, block)
 
 

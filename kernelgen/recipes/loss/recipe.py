@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ...core.card import Use
 from ...core.errors import Refused, UsageError
 from ...plan.facts import Facts
+from ...plan.own_code import is_models_own, why_unknown
 from ...plan.probing import NoMatch
 from ...plan.spec import KernelSpec, Recipe, Request
 from ...plan.stock_code import require_importable
@@ -31,7 +32,10 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
     try:
         found = match_loss(facts.twin)
         backbone = find_backbone(facts.skeleton.model)
-        require_importable(backbone)
+        if not is_models_own(backbone):
+            require_importable(backbone)
+        if unknown := why_unknown(facts, facts.source.model_class):
+            raise NoMatch(unknown)
     except NoMatch as reason:
         raise Refused(
             f"The {recipe.name} recipe doesn't apply to {facts.model_type}: {reason}.",
@@ -48,6 +52,7 @@ def plan(recipe: Recipe, facts: Facts, request: Request) -> Iterator[KernelSpec]
         context={
             "stock": backbone.__name__,
             "home": backbone.__module__,
+            "is_own": is_models_own(backbone),
             "found": found,
             "hidden": hidden,
             "vocabulary": vocabulary,

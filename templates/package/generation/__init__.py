@@ -19,6 +19,7 @@ from typing import Any, Optional
 from torch import nn
 
 from .._support.holders import for_each_model
+from .._support.own_code import lasting_name
 from .graph import Uncapturable
 from .loop import Loop
 from .step import Shelf
@@ -30,7 +31,7 @@ def decode_in_graphs(layer: nn.Module, home: str) -> None:
     """Call this in a Layout's `__init__`. `home` is the module whose models it is proven for."""
 
     def join(model: Any) -> None:
-        if any(cls.__module__ == home for cls in type(model).__mro__):
+        if any(lasting_name(cls.__module__) == home for cls in type(model).__mro__):
             add_decode_graph(model)
 
     for_each_model(layer, join)

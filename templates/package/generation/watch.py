@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Iterable
 from enum import Enum
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.nn.modules import module as every_module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .._support.own_code import is_known_file, is_own
 from .._support.runtime import PLAIN, is_dispatch_observed, is_transforming
 from .._support.stock import is_intercepted
 from .._support.stock_code import PACKAGE, code_of, home_of
@@ -51,7 +53,7 @@ class Watch:
             _require_plain(module)
         # One flat list: thousands of nested ones would keep the garbage collector busy.
         self.settings: list[Any] = [_modes(self.device), _chosen_code(model)]
-        self.settings += self._package_globals()
+        self.settings += self._globals(dict.fromkeys(type(m).__module__ for m in modules))
         self.settings += map(_code, dict.fromkeys(map(type, modules)))
         for module in modules:
             self.settings.append(type(module))
@@ -107,9 +109,10 @@ class Watch:
         if type(tensor) not in PLAIN:
             self._read(vars(tensor))  # such as a quantised weight's scales
 
-    def _package_globals(self) -> list[Any]:
-        """The package's owner may have edited it to read one."""
-        tables = [vars(m) for name, m in [*sys.modules.items()] if name.startswith(PACKAGE)]
+    def _globals(self, of_classes: Iterable[str]) -> list[Any]:
+        """The package's owner may have edited it to read one, and a model's own code may too."""
+        homes = [name for name in [*sys.modules] if name.startswith(PACKAGE)]
+        tables = [vars(sys.modules[name]) for name in (*homes, *filter(is_own, of_classes))]
         self.tables += tables
         return [pair for table in tables for pair in table.items() if type(pair[1]) in SCALARS]
 
@@ -171,7 +174,7 @@ def _code(cls: Any) -> Any:
     if cls.forward is nn.Module.forward:  # it only holds others
         return None
     home = home_of(inspect.unwrap(cls.forward))
-    if not home.startswith(("torch.", "transformers.", PACKAGE)):
+    if not home.startswith(("torch.", "transformers.", PACKAGE)) and not is_known_file(home):
         if not _is_known(home):
             raise Uncapturable(f"{cls.__name__} has code from outside the libraries")
         return cls.forward

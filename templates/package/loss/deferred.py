@@ -1,7 +1,8 @@
 """Logits that aren't computed yet, for the model's own code to carry from its head to its loss.
 
-They take note of a bias, a scale, a soft cap, a cast and a flattening, and `cross_entropy` then
-runs the fused op. Any other use computes them, so a model that does something else is still right.
+They take note of a bias, a scale, a soft cap, a cast, a slice of the tokens and a flattening, and
+`cross_entropy` then runs the fused op. Any other use computes them, so a model that does something
+else is still right.
 """
 
 import math
@@ -142,6 +143,20 @@ class Deferred:
             return self.values().view(*shape)
         return self.then("view", *shape, shape=(math.prod(self.shape[:-1]), self.shape[-1]))
 
+    def reshape(self, *shape: Any) -> Any:
+        is_flat = shape == (-1, self.shape[-1]) and self.computed is None
+        return self.view(*shape) if is_flat else self.values().reshape(*shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        """`logits[..., :-1, :]` are those of `hidden[..., :-1, :]`."""
+        hidden = self.head.hidden
+        is_as_made = self.computed is None and self.shape[:-1] == hidden.shape[:-1]
+        if not (is_as_made and _slices_only_tokens(index, hidden.ndim)):
+            return self.values()[_values(index)]
+        head = self.head._replace(hidden=hidden[index])
+        shape = (*head.hidden.shape[:-1], self.shape[-1])
+        return Deferred(head, shape, self.dtype, self.steps, self.readable)
+
     def tanh(self) -> Any:
         return self.values().tanh() if ("tanh",) in self.steps else self.then("tanh")
 
@@ -182,6 +197,16 @@ def _is_factor(value: Any) -> bool:
     return isinstance(value, (int, float)) and value > 0
 
 
+def _slices_only_tokens(index: Any, ndim: int) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    if not all(part is Ellipsis or type(part) is slice for part in parts):
+        return False
+    if len(parts) < ndim and not any(part is Ellipsis for part in parts):
+        return True
+    last = parts[-1]
+    return last is not Ellipsis and last.start is None and last.stop is None and last.step is None
+
+
 def _values(thing: Any) -> Any:
     if type(thing) in (tuple, list):
         return type(thing)(_values(item) for item in thing)
@@ -193,6 +218,6 @@ def _on_values(name: str) -> Callable[..., Any]:
 
 
 # Python looks for an operator on the class, and never asks `__getattr__`.
-_OPERATORS = "getitem setitem len radd sub rsub rtruediv neg pow lt le gt ge eq ne matmul"
+_OPERATORS = "setitem len radd sub rsub rtruediv neg pow lt le gt ge eq ne matmul"
 for _name in _OPERATORS.split():
     setattr(Deferred, f"__{_name}__", _on_values(f"__{_name}__"))
