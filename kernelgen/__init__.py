@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .checks import check
     from .publishing.push import push
     from .scaffold import fuse, new
+    from .tuning import tune
     from .workflows.derive import derive
     from .workflows.doctor import doctor
     from .workflows.optimize import optimize
@@ -32,6 +33,7 @@ _HOMES = {
     "optimize": "workflows.optimize",
     "push": "publishing.push",
     "scan": "workflows.scan",
+    "tune": "tuning",
     "update": "workflows.update",
 }
 
@@ -50,6 +52,7 @@ __all__ = [
     "optimize",
     "push",
     "scan",
+    "tune",
     "update",
 ]
 

@@ -5,7 +5,7 @@ import gc
 import typer
 
 from ..core.generator import VERSION
-from . import bench, build, check, derive, doctor, fuse, new, optimize, push, scan, update
+from . import bench, build, check, derive, doctor, fuse, new, optimize, push, scan, tune, update
 from .shell import Commands
 
 # The locals of a traceback can hold the Hub token.
@@ -42,6 +42,7 @@ app.command()(derive.derive)
 app.command()(build.build)
 app.command()(check.check)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(push.push)
 app.command()(update.update)
 app.command()(doctor.doctor)

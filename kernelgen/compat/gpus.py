@@ -125,6 +125,10 @@ def compiled_for(gpu: Gpu, launch: Planned) -> int | str:
         return f"{type(cause).__name__}: {' '.join(lines[:3])[:300]}"
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
 def _without_data(value: Any) -> Any:
     """The compiler needs only a tensor's dtype, and a launch may be kept for minutes."""
     if type(value) is tuple:

@@ -1,16 +1,19 @@
-"""The private names of Triton: its interpreter.
+"""The private names of Triton: its interpreter, and the way into its compiler.
 
 Triton is imported inside each function: it reads TRITON_INTERPRET on import, and exists only on
 Linux.
 """
 
 import inspect
+import io
+import pickle
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from importlib import util
+from importlib import import_module, util
 from typing import Any
 from unittest.mock import patch
 
@@ -172,3 +175,83 @@ def kernel_name(thing: Any) -> tuple[str, str] | None:
     if type(thing).__module__.startswith("triton.runtime") and hasattr(thing, "fn"):
         return thing.fn.__module__, thing.fn.__name__
     return None
+
+
+@contextmanager
+def without_launches() -> Iterator[None]:
+    """A launch goes as far as compiling its kernel. The interpreter's does nothing."""
+    from triton import JITFunction
+
+    run = JITFunction.run
+
+    def warm_up(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        return run(kernel, *args, warmup=True, **kwargs)
+
+    with patch.object(JITFunction, "run", warm_up), intercepting_launches(lambda *_: None):
+        yield
+
+
+@contextmanager
+def before_compiling(ask: Callable[[Any, Callable[[], bytes]], bool]) -> Iterator[None]:
+    """Call `ask(key, describe)` for each kernel that isn't in memory, and go on only if it is true.
+
+    With `compile_described(describe())`, another process can put that kernel in the cache on disk.
+    """
+    from triton import JITFunction
+
+    compile_here = JITFunction._do_compile
+
+    def asking(kernel: Any, key: str, signature: Any, device: Any, *rest: Any) -> Any:
+        constants, options, attributes, _ = rest
+        target = kernel.device_caches[device][2]
+        parts = (kernel, signature, constants, attributes), target, vars(options)
+        if not ask((id(kernel), key), partial(_pickled, parts)):
+            return None
+        return compile_here(kernel, key, signature, device, *rest)
+
+    with patch.object(JITFunction, "_do_compile", asking):
+        yield
+
+
+def _pickled(value: Any) -> bytes:
+    """With each Triton function by its name. Empty if that can't be done."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, thing: Any) -> Any:
+            return (_imported, name) if (name := kernel_name(thing)) else NotImplemented
+
+    try:
+        Pickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return b""
+    return file.getvalue()
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def compile_described(description: bytes) -> None:
+    from triton import compiler
+
+    source, target, options = pickle.loads(description)
+    compiler.compile(compiler.ASTSource(*source), target=target, options=options)
+
+
+def prepare_compiler() -> None:
+    """Do once what each process would before its first kernel: a hash of all of Triton."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
+
+
+def modules_with_kernels(package: str) -> list[str]:
+    """Among those of `package` that are imported. Under the interpreter there are none."""
+    from triton import JITFunction
+
+    return [
+        name
+        for name, module in list(sys.modules.items())
+        if name.startswith(f"{package}.")
+        and any(isinstance(value, JITFunction) for value in vars(module).values())
+    ]
