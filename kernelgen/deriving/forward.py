@@ -14,6 +14,7 @@ import torch
 
 from ..plan import stock_code as code
 from ..plan.probing import NoMatch
+from . import convolutions
 from .code import fresh_name
 from .statements import (
     Moment,
@@ -57,19 +58,22 @@ def rewrite(
     calls: Sequence[Variables],
     op: str,
     stock: str,
+    with_convolutions: bool = False,
 ) -> Rewritten:
     """Raises `NoMatch` if no part of `forward` can be a kernel.
 
     `stock` names the class whose forward the layer calls when a guard fails. It may be empty.
+    `with_convolutions` lets a kernel take over their bias and layout, which needs Triton.
     """
     result = Rewritten(copy.deepcopy(forward))
     try:
         result.forward.body = _as_one_op(result, globals_, calls, op, stock)
         result.is_whole = True
     except NoMatch as whole:
-        for least_saved in (1, 0):  # a kernel that saves no launch is only better than none
-            result.stayed.clear()
-            body = _Cutter(result, globals_, op, least_saved).block(forward.body, calls[0])
+        globals_ = {**globals_, convolutions.HELPER: convolutions.as_on_a_gpu}
+        for wants_gain in (True, False):  # a kernel that gains nothing is only better than none
+            cutter = _Cutter(result, globals_, op, wants_gain, with_convolutions and wants_gain)
+            body = cutter.whole(forward.body, calls[0])
             if result.stretches:
                 break
         else:
@@ -114,10 +118,9 @@ def _as_one_op(
                 raise
     body: list[ast.stmt] = []
     for stretch in found.values():
-        _, call = _add(result, stretch, op)
+        body += _calls(result, stretch, op, [])
         if not stretch.guards:
-            return [*body, call]
-        body.append(_guarded(stretch, [call], []))
+            return body
     otherwise = [code.statement(f"return {stock_call(forward, stock)}")] if stock else forward.body
     return [*body, _warning(op), *otherwise]
 
@@ -135,19 +138,28 @@ def stock_call(forward: ast.FunctionDef, stock: str) -> str:
     return f"{stock}.forward({', '.join(passed)})"
 
 
-def _add(result: Rewritten, stretch: Stretch, op: str) -> tuple[str, ast.stmt]:
+def _calls(
+    result: Rewritten, stretch: Stretch, op: str, otherwise: list[ast.stmt]
+) -> list[ast.stmt]:
+    """The call of the stretch's op, under its guards. With a batch norm, `train()` has its own."""
+    name = _name_of(result, stretch, op)
+    result.used.append(stretch)
+    if trained := stretch.in_training:
+        call = trained.call(_name_of(result, trained, f"{name}_in_training"))
+        otherwise = [ast.If(_all_of(trained.guards), call, otherwise)]
+    call = stretch.call(name)
+    return [ast.If(_all_of(stretch.guards), call, otherwise)] if stretch.guards else call
+
+
+def _name_of(result: Rewritten, stretch: Stretch, op: str) -> str:
     alike = (name for name, other in result.stretches.items() if other.form == stretch.form)
     name = next(alike, None) or fresh_name([op], result.stretches)
     result.stretches.setdefault(name, stretch)
-    result.used.append(stretch)
-    call = f"{name}({', '.join(stretch.arguments)})"
-    start = "return" if stretch.targets is None else f"{', '.join(stretch.targets)} ="
-    return name, code.statement(f"{start} {call}")
+    return name
 
 
-def _guarded(stretch: Stretch, body: list[ast.stmt], otherwise: list[ast.stmt]) -> ast.If:
-    test = code.expression(" and ".join(f"({guard})" for guard in stretch.guards))
-    return ast.If(test, body, otherwise)
+def _all_of(guards: Sequence[str]) -> ast.expr:
+    return code.expression(" and ".join(f"({guard})" for guard in guards))
 
 
 def _warning(op: str) -> ast.stmt:
@@ -161,13 +173,30 @@ class _Cutter:
     result: Rewritten
     globals: Variables
     op: str
-    least_saved: int
+    wants_gain: bool
+    with_convolutions: bool
+    halves: dict[ast.stmt, str] = field(default_factory=dict)  # see `split_convolutions`
+    unsplit: set[str] = field(default_factory=set)
+
+    def whole(self, body: Sequence[ast.stmt], variables: Variables) -> list[ast.stmt]:
+        """A convolution is split only if a kernel takes its second half."""
+        while True:
+            for found in (self.result.stretches, self.result.used, self.result.stayed, self.halves):
+                found.clear()
+            statements = self.block(body, variables)
+            taken = {step for stretch in self.result.used for step in stretch.statements}
+            if taken >= self.halves.keys():
+                return statements
+            self.unsplit.update(step for half, step in self.halves.items() if half not in taken)
 
     def block(
         self, body: Sequence[ast.stmt], variables: Variables, later: Sequence[ast.stmt] = ()
     ) -> list[ast.stmt]:
         """`later` are the statements that follow the block."""
         steps = steps_of(body)
+        if self.with_convolutions:
+            steps, halves = convolutions.split_convolutions(steps, variables, self.unsplit)
+            self.halves.update(halves)
         # Modules may change their arguments, and a cache is sure to be changed.
         seen = watch_steps(steps, self.globals, {k: _own_copy(v) for k, v in variables.items()})
         statements = list(self._cut(steps, seen, later))
@@ -179,7 +208,7 @@ class _Cutter:
         start = 0
         while start < len(seen):
             stretch, before, end = _longest([*steps, *later], seen, start, self.globals)
-            if stretch is None or stretch.launches_saved < self.least_saved:
+            if stretch is None or (self.wants_gain and not stretch.gains):
                 stretch, before, end = None, [start], start + 1
             for index in before:
                 step = steps[index]
@@ -192,13 +221,14 @@ class _Cutter:
             start = end
             if stretch is None:
                 continue
-            name, call = _add(self.result, stretch, self.op)
+            warning = _warning(_name_of(self.result, stretch, self.op))
             if stretch.targets is None:
-                rest = [_warning(name), *joined([*stretch.statements, *steps[end:]])]
-                yield from [_guarded(stretch, [call], []), *rest] if stretch.guards else [call]
+                yield from _calls(self.result, stretch, self.op, [])
+                yield from [warning, *joined([*stretch.statements, *steps[end:]])] * bool(
+                    stretch.guards
+                )
                 return
-            otherwise = [_warning(name), *joined(stretch.statements)]
-            yield _guarded(stretch, [call], otherwise) if stretch.guards else call
+            yield from _calls(self.result, stretch, self.op, [warning, *joined(stretch.statements)])
         yield from steps[start:]
 
     def _branch(self, step: ast.If, variables: Variables, later: Sequence[ast.stmt]) -> ast.If:
@@ -232,7 +262,11 @@ def _longest(
         with suppress(NoMatch):
             program = stretch.traced.program
             keeps_shape = all(port.dims == program.main.dims for port in program.outputs)
-            score = (stretch.launches_saved, keeps_shape, stretch.targets is None)
+            score = (
+                stretch.launches_saved + bool(program.pooled),
+                keeps_shape,
+                stretch.targets is None,
+            )
             if score > best_score and score[0] >= 0 and stretch.guards is not None:
                 best, best_score = (stretch, list(moved), index + 1), score
         if stretch.targets is None:
@@ -252,6 +286,9 @@ def _explain(result: Rewritten, step: Stretch, works: bool) -> None:
         reason = refusal.args[0]
     if calls and (works or "random" in reason):
         text = ast.unparse(getattr(calls[0], "func", calls[0]))
+        if text == convolutions.HELPER:
+            text = ast.unparse(calls[0].args[0])  # type: ignore[union-attr]
+            reason = "cuDNN does a convolution well, and a kernel takes over its bias and layout"
         if "attention" in text.lower() and "random" not in reason:
             reason = "attention has kernels of its own"
         result.stayed[reason].append(re.sub(r"_part\d+_", "", text))

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Collection, Sequence
 
 from .code import in_order
-from .trace.reductions import REDUCTIONS, row_mean
-from .trace.values import SUM, Node, Traced, lifted, node
+from .trace.pools import POOLS
+from .trace.reductions import COUNT, REDUCTIONS, row_mean
+from .trace.values import SUM, WINDOW_SUM, Node, Primitive, Traced, lifted, node
 
 
 def differentiate(
     seeds: Sequence[tuple[Node, Node, bool]],
     wanted: Collection[Node],
     has_columns: Callable[[Node], bool],
+    has_taps: Callable[[Node], bool] = lambda _: False,
 ) -> dict[Node, Node]:
     """The gradient of each of `wanted`, and of every node on the way to them.
 
-    A seed is a result, its gradient, and whether that spans the columns. Where a value with no
-    columns was broadcast along them, its gradient is summed along them here. The sum over rows, for
-    a parameter, is left to the kernel.
+    A seed is a result, its gradient, and whether that spans the columns. Where a value was
+    broadcast along the columns or a window's taps, its gradient is summed along them here. Any
+    other sum is left to the kernel. So is that along the columns, for a node that `has_columns`.
     """
     order = in_order([result for result, _, _ in seeds], lambda item: item.args)
     active = set(wanted)
@@ -25,13 +27,13 @@ def differentiate(
             active.add(item)
     found: dict[Node, Traced] = {}
 
-    def add(target: Node, gradient: Traced | None, spans_columns: bool) -> None:
+    def add(target: Node, gradient: Traced | None, spans_columns: bool, taps: bool = False) -> None:
         if gradient is None or target not in active:
             return
-        if spans_columns and not has_columns(target):
-            negated = gradient.node.op.name == "neg"
-            gradient = Traced(node(SUM, (-gradient if negated else gradient).node))
-            gradient = -gradient if negated else gradient
+        if taps and not has_taps(target):
+            gradient = _summed(WINDOW_SUM, gradient)
+        if spans_columns != has_columns(target):
+            gradient = _summed(SUM, gradient) if spans_columns else gradient / COUNT
         found[target] = found[target] + gradient if target in found else gradient
 
     for result, gradient, spans_columns in seeds:
@@ -42,13 +44,26 @@ def differentiate(
         if (norm := _as_norm(item, active)) and has_columns(norm[0]):
             # The chain rule would cube `rstd`, which overflows long before the forward does.
             g, y, (x, rstd) = found[item], Traced(item), norm
-            mean = row_mean((g * y).node)
-            add(x, Traced(rstd) * (g - y * mean), True)
+            projected = y * row_mean((g * y).node)
+            if is_centred(x):  # so neither mean has to wait for the other
+                x, g = x.args[0], g - row_mean(g.node)
+            add(x, Traced(rstd) * (g - projected), True)
         else:
             gradients = item.op.gradients(found[item], Traced(item), *map(Traced, item.args))
+            spans = has_columns(item) or item.op in REDUCTIONS, has_taps(item) or item.op in POOLS
             for argument, part in zip(item.args, gradients, strict=True):
-                add(argument, part, has_columns(item) or item.op in REDUCTIONS)
+                add(argument, part, *spans)
     return {item: found.get(item, lifted(0.0)).node for item in [*found, *wanted]}
+
+
+def _summed(op: Primitive, gradient: Traced) -> Traced:
+    if gradient.node.op.name == "neg":
+        return -_summed(op, -gradient)
+    return Traced(node(op, gradient.node))
+
+
+def is_centred(value: Node) -> bool:
+    return value.op.name == "sub" and value.args[1] is row_mean(value.args[0]).node
 
 
 def _as_norm(item: Node, active: Collection[Node]) -> tuple[Node, Node] | None:

@@ -98,7 +98,8 @@ class LayerCode:
     @property
     def provided(self) -> list[str]:
         """The names in the forward that the package itself supplies."""
-        return [*self.ops, "fall_back", "function_name", "is_stock", "Stock"]
+        helpers = ["convolve_channels_last", "fall_back", "function_name", "track_statistics"]
+        return [*self.ops, *helpers, "is_stock", "Stock"]
 
 
 def op_name(layer: str, forward: ast.FunctionDef, also_taken: Sequence[str] = ()) -> str:
@@ -119,7 +120,7 @@ def derive_layer(stock: Stock, op: str, can_call_stock: bool = True) -> Iterator
         keeps = "" if stock.real else ", and Transformers keeps that choice"
         raise NoMatch(f"a decorator decides what its forward runs{keeps}")
     name = stock.name * can_call_stock
-    found = rewrite(stock.forward, stock.globals, stock.variables, op, name)
+    found = rewrite(stock.forward, stock.globals, stock.variables, op, name, with_convolutions=True)
     yield with_kernels(found, [stock.real or stock.calls[0]])
 
 
@@ -129,7 +130,7 @@ def with_kernels(found: Rewritten, calls: Sequence[Call]) -> LayerCode:
     for op, stretch in found.stretches.items():
         reference = stretch.reference(op)
         files |= in_folder(op, {"reference.py": reference, **derive_op(op, reference)})
-    no_gain = [op for op, stretch in found.stretches.items() if stretch.launches_saved < 1]
+    no_gain = [op for op, stretch in found.stretches.items() if not stretch.gains]
     return LayerCode(
         found.forward,
         {op: _test_sizes(stretch.example) for op, stretch in found.stretches.items()},

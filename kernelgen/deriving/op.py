@@ -13,17 +13,15 @@ import jinja2
 import torch
 
 from ..core.errors import one_line
-from ..plan.probing import NoMatch
+from ..model.nested import tensors_in
+from ..plan.probing import NoMatch, seeded
 from .printing import reference
 from .printing.kernels import KernelPrinter
-from .program import Port, Program
+from .program import WIDEST_ROW, Port, Program
 from .trace.recording import Recording
 from .trace.tracer import Tracer
 from .trace.values import AUTOCAST
 from .variants import Trace, holds_at_any_rank, trace, widened_inputs, with_optional_tensors
-
-# A reduction holds its whole row in registers.
-WIDEST_ROW = 32768
 
 
 @dataclass(frozen=True)
@@ -138,6 +136,13 @@ def derive_op(op: str, source: str) -> dict[str, str]:
     return {name: render(name, **context) for name in ("__init__.py", "kernel.py", "tuning.py")}
 
 
+def is_finite(op: str, source: str) -> bool:
+    """Whether a reference's results are, on its own example."""
+    with seeded():
+        function, example = _load(op, source)
+        return all(result.isfinite().all() for result in tensors_in(function(**example)))
+
+
 def _load(op: str, source: str) -> tuple[Any, dict[str, Any]]:
     name = f"<{op}/reference.py>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
@@ -183,8 +188,12 @@ def _conditions(program: Program, optional: set[str], any_rank: bool) -> list[st
             found.append(f"{port.name}.requires_grad is False")
         if not example.ndim:  # PyTorch lets such a tensor stay on the CPU
             found.append(f"{port.name}.is_cpu == {x}.is_cpu")
-    if program.reduces and program.col:
+    if program.reduces and program.col and not program.may_split_rows:
         found.append(f"{program.size_of(program.col)} <= {WIDEST_ROW}")
+    if program.reduces and program.recording.steps & {"batch_norm", "instance_norm"}:
+        found.append(f"{program.reduced_size} > 1")  # or else PyTorch raises an error
+    if program.pooled:
+        found.append(f"math.prod({program.unpooled_sizes}) < 2**31")
     return [
         f"({name} is None or {test})" if (name := test.partition(".")[0]) in optional else test
         for test in found

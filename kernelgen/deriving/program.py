@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from math import prod
 
 import torch
 from torch import nn
@@ -11,11 +13,16 @@ from ..plan.probing import NoMatch
 from ..templates.package._support.guards import row_stride
 from .code import fresh_name, in_order, tidied
 from .trace.axes import Dim, leaves
+from .trace.pools import POOLS
 from .trace.recording import Recording, on_host
+from .trace.reductions import REDUCTIONS
 from .trace.values import AUTOCAST, FLAG, INPUT, INTEGER, PYTHON_FLOAT, DType, Node, Traced
 
 # Axes are numbered in the memory order of the main input, which has all of them.
 Dims = tuple[tuple[int, ...], ...]
+Run = tuple[int, ...]  # neighbouring axes
+
+WIDEST_ROW = 32768  # that a program can hold in its registers
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Port:
 class Span:
     """Neighbouring axes that every tensor has together or not at all, so one index covers them."""
 
-    axes: tuple[int, ...]
+    axes: Run  # none for the one row of a tensor that is reduced as a whole
     index: str  # the kernel's name for a position in it
     size: str  # and for its length
 
@@ -77,18 +84,21 @@ class Program:
         reduced = {self._numbered((dim,))[0] for result in results for dim in result.reduced}
         if len({frozenset(axes) for axes in reduced}) > 1:
             raise NoMatch("it reduces along several different dimensions")
-        self.reduces = bool(reduced)
-        along = {axis for axes in reduced for axis in axes}
+        self.reduced = along = {axis for axes in reduced for axis in axes}
+        self.reduces = bool(along)
+        self.pooled = tuple(number for number, axis in enumerate(self._axes) if axis.taps)
+        self.taps = {number + 1 for number in self.pooled}
+        self._require_plain_windows(nodes)
         self.last_dim = (self.main.dims or ((),))[-1]
         # Inputs that are slices of wider rows in the example. The kernel reads them in place.
         self.strided = [
             port.name
             for port in self.inputs
             if port.dims == self.main.dims and _is_slice(self.example(port))
-            if self.last_dim and self.last_dim[0] and along <= set(self.last_dim)
+            if self.last_dim and self.last_dim[0] and along <= set(self.last_dim) and not self.taps
             if not {f"{port.name}_stride", f"{port.name}_offset"} & recording.leaves.keys()
         ]
-        self._arrange(along)
+        self._arrange()
         self._sizes: list[str] = []  # of each axis
         self.conditions = self._contract()
 
@@ -98,33 +108,72 @@ class Program:
             raise NoMatch("it pairs each element with several others, as an outer product does")
         return tuple(tuple(map(self._axes.index, leaves(dim))) for dim in dims)
 
-    def _arrange(self, reduced: set[int]) -> None:
+    def _require_plain_windows(self, nodes: Sequence[Node]) -> None:
+        """Only elementwise steps may come before a pooling."""
+        if not self.taps:
+            return
+        tapped = [port for port in (*self.inputs, *self.outputs) if self.is_tapped(port)]
+        if len({node.detail for node in nodes if node.op in POOLS}) != 1:
+            raise NoMatch("it pools in several ways")
+        if self.taps & self.reduced or any(port in self.outputs for port in tapped):
+            raise NoMatch("it needs the elements that it pools for something else too")
+        before = {port.node for port in tapped}
+        for node in nodes:
+            if before.intersection(node.args) and node.op not in POOLS:
+                before.add(node)
+        is_whole = all((axis, axis + 1) in (self.main.dims or ()) for axis in self.pooled)
+        if not is_whole or any(port.dims != self.main.dims for port in tapped):
+            raise NoMatch("it pools a tensor that it has broadcast or reshaped")
+        if any(node.op in REDUCTIONS for node in before):
+            raise NoMatch("it needs the elements that it pools for something else too")
+
+    def is_tapped(self, port: Port) -> bool:
+        """Whether it is read before a pooling."""
+        return bool(self.taps.intersection(port.axes))
+
+    @cached_property
+    def _orders(self) -> list[Run]:
+        """The axes of each tensor that is read or written, in the order of its memory."""
         ports = [port for port in (*self.inputs, *self.outputs) if port.dims is not None]
+        return [tuple(axis for axis in port.axes if axis not in self.taps) for port in ports]
 
-        def is_joined(a: int, b: int) -> bool:
-            if self.strided and b == self.last_dim[0]:
-                return False
-            return (a in reduced) == (b in reduced) and all(
-                (a, b) in zip(p.axes, p.axes[1:], strict=False) or not {a, b} & set(p.axes)
-                for p in ports
-            )
+    def _can_join(self, a: int, b: int) -> bool:
+        if (self.strided and b == self.last_dim[0]) or (a in self.pooled) != (b in self.pooled):
+            return False
+        return all((a, b) in pairwise(axes) or not {a, b} & set(axes) for axes in self._orders)
 
-        runs: list[tuple[int, ...]] = []
-        for axis in range(len(self._axes)):
-            runs.append((*runs.pop(), axis) if runs and is_joined(axis - 1, axis) else (axis,))
-        columns = [run for run in runs if run[0] in reduced] or runs[1:][-1:]
-        others = [run for run in runs if run not in columns]
-        if len(columns) > 1:
-            raise NoMatch("it reduces along dimensions that don't form one row")
-        if not others:
-            raise NoMatch("it reduces a whole tensor, and a kernel reduces only along a row")
-        if any(set(range(len(self._axes))) - reduced - set(p.axes) for p in self.outputs):
-            raise NoMatch("its results have different shapes")
+    def _runs(self) -> tuple[list[Run], Run]:
+        """The axes that share an index, and those of the columns. There may be none of these."""
+        runs: list[Run] = []
+        for axis in (axis for axis in range(len(self._axes)) if axis not in self.taps):
+            last = runs[-1][-1] if runs else -1
+            alike = runs and (last in self.reduced) == (axis in self.reduced)
+            runs.append((*runs.pop(), axis) if alike and self._can_join(last, axis) else (axis,))
+        if self.pooled and self.pooled not in runs:
+            raise NoMatch("it treats the dimensions that it pools in different ways")
+        reduced = [run for run in runs if run[0] in self.reduced]
+        if not reduced:
+            return runs, runs[-1] if runs[1:] or self.pooled else ()
+        columns = max(reversed(reduced), key=lambda run: not self._is_part_of_a_dim(run))
+        # A group's channels are reduced and the groups aren't, but one index counts all channels.
+        for index, (a, b) in enumerate(pairwise(runs)):
+            if b in reduced and b != columns and a not in reduced and self._can_join(a[-1], b[0]):
+                return [*runs[:index], a + b, *runs[index + 2 :]], columns
+        return runs, columns
 
-        # Tile the span that the parameters lack, so that a program can sum their gradients.
-        rows = min(reversed(others), key=lambda run: sum(run[0] in p.axes for p in ports))
+    def _arrange(self) -> None:
+        for port in self.outputs:
+            lacked = set(range(len(self._axes))) - self.taps - set(port.axes)
+            if lacked and lacked != self.reduced:
+                raise NoMatch("its results have different shapes")
+        runs, columns = self._runs()
+        others = [run for run in runs if run != columns]
+        # A tile has to cover the main input's last axis. If the columns do, it covers the span that
+        # the parameters lack, so that a program can sum their gradients.
+        holders = {run: sum(run[0] in axes for axes in self._orders) for run in reversed(others)}
+        rows = runs[-1] if runs[-1] in others else min(holders, key=holders.__getitem__, default=())
         self.row = Span(rows, "row", "rows") if columns else Span(rows, "index", "count")
-        self.col = Span(columns[0], "col", "width") if columns else None
+        self.col = Span(columns, "col", "width") if columns else None
         self.fixed: list[Span] = []
         for run in others:
             if run != rows:
@@ -134,8 +183,8 @@ class Program:
                 size = index.replace(kind, "batches" if kind == "batch" else f"{kind}s")
                 self.fixed.append(Span(run, index, size))
 
-    def _is_part_of_a_dim(self, run: tuple[int, ...]) -> bool:
-        return any(set(run) < set(dim) for dim in self.main.dims or ())
+    def _is_part_of_a_dim(self, run: Run) -> bool:
+        return any(set(run) < set(dim) - self.taps for dim in self.main.dims or ())
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -144,8 +193,31 @@ class Program:
 
     def spans_of(self, port: Port) -> list[Span]:
         """In the order of the tensor's memory."""
-        own = [span for span in self.spans if span.axes[0] in port.axes]
-        return sorted(own, key=lambda span: port.axes.index(span.axes[0]))
+        own = [span for span in self.spans if not span.axes or span.axes[0] in port.axes]
+        return sorted(own, key=lambda span: [port.axes.index(axis) for axis in span.axes])
+
+    @property
+    def is_crossed(self) -> bool:
+        """Whether a tensor has a tile's rows side by side in memory, in place of its columns."""
+        ends = [self.spans_of(port)[-2:] for port in (*self.inputs, *self.outputs)]
+        return any(len(end) == 2 and end[1] is self.row for end in ends) and bool(self.col)
+
+    @cached_property
+    def may_split_rows(self) -> bool:
+        """Whether several programs may share what is reduced, and so need a launch for each step.
+
+        Otherwise a row is as wide as a weight, fits in one program, and the kernel is simpler.
+        """
+        if not (self.reduces and self.col):
+            return False
+        is_one_row = self.reduced == set(self.col.axes) and self.col is self.spans[-1]
+        width = prod(self._axes[axis].size for axis in self.col.axes)
+        is_plain = is_one_row and self.row.axes and not (self.taps or self.is_crossed)
+        return not (is_plain and self.has_fixed_width and width <= WIDEST_ROW)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return tuple(self._axes[tap].size for tap in sorted(self.taps))
 
     def example(self, port: Port) -> torch.Tensor:
         return self.recording.leaves[port.name].example
@@ -179,6 +251,8 @@ class Program:
                 raise NoMatch("it splits a dimension by the sizes of another tensor")
             if all(stated):
                 conditions.append(f"{whole} == {known or 1}")
+            elif self.taps.intersection(dim):
+                conditions.append(f"{whole} >= {known}")
             elif known:
                 conditions.append(f"{whole} % ({known}) == 0")
             rest = f"{whole} // ({known})" if known else whole
@@ -210,13 +284,46 @@ class Program:
     def size_of(self, span: Span) -> str:
         return tidied(self._product(span.axes))
 
+    @property
+    def reduced_size(self) -> str:
+        return tidied(self._product(tuple(sorted(self.reduced))))
+
+    @property
+    def unpooled_sizes(self) -> str:
+        dims = self.main.dims or ()
+        places = [
+            place for place, dim in enumerate(dims, -len(dims)) if self.taps.intersection(dim)
+        ]
+        return f"({''.join(f'{self.main.name}.shape[{place}], ' for place in places)})"
+
     def size_assignments(self) -> list[str]:
         """The first span takes whatever the others leave, as it covers any leading dimensions."""
-        first, *others = self.spans
+        x = self.main.name
+        first = next((s for s in self.spans if s.axes and s.axes != self.pooled), None)
+        others = [span for span in self.spans if span is not first]
         lines = [f"{span.size} = {self.size_of(span)}" for span in others]
-        rest = " * ".join(span.size for span in others)
-        total = f"{self.main.name}.numel()" + (f" // ({rest})" if rest else "")
-        return [*lines, f"{first.size} = {tidied(total)}"]
+        lines += [f"unpooled_sizes = {self.unpooled_sizes}"] * bool(self.pooled)
+        sizes = [
+            "math.prod(unpooled_sizes)" if s.axes == self.pooled else s.size
+            for s in others
+            if s.axes
+        ]
+        total = f"{x}.numel()" + (f" // ({' * '.join(sizes)})" if sizes else "")
+        lines += [f"{first.size} = {tidied(total)}"] if first else []
+        return lines + [f"row_repeats = {self._repeats}"] * (self._repeats != "1")
+
+    @property
+    def _repeats(self) -> str:
+        """How many rows are reduced together."""
+        factors = []
+        for span in self.spans:
+            if span is not self.col and (own := tuple(a for a in span.axes if a in self.reduced)):
+                factors.append(span.size if own == span.axes else self._product(own))
+        return tidied(" * ".join(factors) or "1")
+
+    @property
+    def reduces_rows_together(self) -> bool:
+        return self._repeats != "1"
 
     @property
     def stated_axes(self) -> set[int]:
@@ -224,8 +331,12 @@ class Program:
         return {number for number, axis in enumerate(self._axes) if axis.stated}
 
     @property
+    def _leading(self) -> Run:
+        return next(span.axes for span in self.spans if span.axes)
+
+    @property
     def least_rank(self) -> int:
-        first = set(self.spans[0].axes)
+        first = set(self._leading)
         dims = self.main.dims or ()
         leading = next((i for i, d in enumerate(dims) if not d or not set(d) <= first), len(dims))
         shared = [len(port.dims or ()) for port in self.inputs if 0 not in port.axes]
@@ -241,7 +352,7 @@ class Program:
         }
         more = {source: (3, *shape) for source, shape in shapes.items()}
         fewer = {source: shape[1:] for source, shape in shapes.items()}
-        can_drop = len(self.spans[0].axes) > 1 and len(self.main.dims or ()) > self.least_rank
+        can_drop = len(self._leading) > 1 and len(self.main.dims or ()) > self.least_rank
         return [more, fewer][: 1 + can_drop] if shapes else []
 
     def widened_by_autocast(self) -> list[str]:

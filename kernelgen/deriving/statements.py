@@ -139,8 +139,8 @@ def _may_overwrite(statement: ast.stmt, before: Moment) -> bool:
 def makes_a_tensor(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
     """Whether a step did any work on tensors. A view, or a lookup, does none."""
 
-    def storages(variables: Mapping[str, Any]) -> set[int]:
-        return {tensor.untyped_storage().data_ptr() for tensor in tensors_in([*variables.values()])}
+    def storages(variables: Mapping[str, Any]) -> set[torch.UntypedStorage]:
+        return {tensor.untyped_storage() for tensor in tensors_in([*variables.values()])}
 
     return not storages(after) <= storages(before)
 

@@ -2,14 +2,16 @@
 
 import ast
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ..plan import stock_code as code
 from ..plan.probing import NoMatch
 from .code import branched, in_order
-from .op import Parameter, parameter, render
+from .op import Parameter, is_finite, parameter, render
 from .printing import reference
+from .printing.reference import Example
 from .trace.recording import Recording
 from .trace.source import Scope
 from .trace.tracer import Tracer
@@ -23,17 +25,45 @@ class Stretch:
     globals: Mapping[str, Any]
     outside: Mapping[str, Any]  # the values of the variables that it reads, in the example
     wanted: Sequence[str] = ()  # the variables that later statements read
+    training: bool = False  # the mode of any batch norms
 
     def _run(self, recording: Recording) -> Any:
         return self._outcome(recording)[1]
 
     def _outcome(self, recording: Recording) -> tuple[list[str] | None, Any]:
-        scope = Scope(self.globals, outside=self.outside)
-        if returned := Tracer(recording).run(self.statements, scope):
-            return None, returned.value
+        """In `train()`, the results end with each batch norm's statistics."""
+        scope, recording.training = Scope(self.globals, outside=self.outside), self.training
+        returned = Tracer(recording).run(self.statements, scope)
         names = [name for name in scope.variables if name in self.wanted]
         values = tuple(scope.variables[name] for name in names)
-        return names, values[0] if len(values) == 1 else values
+        result = returned.value if returned else values[0] if len(values) == 1 else values
+        if statistics := [value for pair in recording.statistics.values() for value in pair]:
+            if returned and isinstance(result, tuple):
+                raise NoMatch("it returns several results of a batch norm")
+            result = (*([result] if returned else values), *statistics)
+        return None if returned else names, result
+
+    @cached_property
+    def in_training(self) -> "Stretch | None":
+        """The same statements in `train()`, if they have a batch norm, which then differs."""
+        differs = self.traced.recording.statistics and not self.training
+        return replace(self, training=True) if differs else None
+
+    def call(self, op: str) -> list[ast.stmt]:
+        """What the layer does in place of the statements."""
+        call = f"{op}({', '.join(self.arguments)})"
+        norms = self.traced.recording.statistics if self.training else {}
+        if self.targets is None and not norms:
+            return [code.statement(f"return {call}")]
+        pairs = {
+            norm: f"_part{i}_batch_mean, _part{i}_batch_variance" for i, norm in enumerate(norms)
+        }
+        targets = ["_part0_normalized"] if self.targets is None else self.targets
+        lines = [f"{', '.join([*targets, *pairs.values()])} = {call}"]
+        lines += [f"track_statistics({norm}, {pair})" for norm, pair in pairs.items()]
+        return list(
+            map(code.statement, lines + ["return _part0_normalized"] * (self.targets is None))
+        )
 
     @cached_property
     def traced(self) -> Trace:
@@ -50,6 +80,8 @@ class Stretch:
         """Raises `NoMatch` if the statements aren't one kernel."""
         program = self.traced.program
         self.traced.recording.conditions()
+        if self.in_training:
+            self.in_training.launches_saved, self.in_training.guards  # noqa: B018
         if not program.differentiable:
             raise NoMatch("it has no floating-point input")
         steps = in_order([port.node for port in program.outputs], lambda node: node.args)
@@ -61,6 +93,12 @@ class Stretch:
             for port in read
         )
         return self.traced.recording.launches - 1 - copies
+
+    @property
+    def gains(self) -> bool:
+        """PyTorch's own poolings and batch norms are far from the speed of memory."""
+        is_slow = self.traced.program.pooled or self.traced.recording.statistics
+        return self.launches_saved > 0 or bool(is_slow)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -112,8 +150,10 @@ class Stretch:
         return reference.body(traced.results, isinstance(traced.returned, tuple))
 
     @cached_property
-    def example(self) -> reference.Example:
-        return reference.example(self.traced.program, self._names)
+    def example(self) -> Example:
+        """The first kind of random values that the maths is defined for."""
+        kinds = [reference.example(self.traced.program, self._names, v) for v in reference.VALUES]
+        return next((k for k in kinds if is_finite("op", self._source("op", k))), kinds[0])
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -138,6 +178,9 @@ class Stretch:
         return self.parameters, bodies, tensors
 
     def reference(self, op: str, derived: bool = True) -> str:
+        return self._source(op, self.example, derived)
+
+    def _source(self, op: str, example: Example, derived: bool = True) -> str:
         body = branched({absent: self._body(traced) for absent, traced in self._variants.items()})
         return render(
             "reference.py",
@@ -146,5 +189,5 @@ class Stretch:
             parameters=self.parameters,
             returns=self.returns,
             body=body,
-            example=self.example,
+            example=example,
         )

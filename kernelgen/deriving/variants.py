@@ -78,6 +78,7 @@ def _require_same_kernel(full: Trace, variant: Trace, absent: frozenset[str]) ->
         and set(theirs.conditions) <= set(ours.conditions)
         and (ours.reduces, ours.reduces and ours.col)
         == (theirs.reduces, theirs.reduces and theirs.col)
+        and (ours.reduced, ours.window) == (theirs.reduced, theirs.window)
         and [(p.dims, p.dtype - absent - {AUTOCAST}) for p in ours.outputs]
         == [(p.dims, p.dtype - {AUTOCAST}) for p in theirs.outputs]
         and set(ours.widened_by_autocast()) - absent <= set(theirs.widened_by_autocast())

@@ -5,6 +5,7 @@ import copy
 import importlib
 import inspect
 import itertools
+import re
 import tempfile
 import textwrap
 import warnings
@@ -24,7 +25,7 @@ from kernelgen.deriving.layer import in_folder, with_kernels
 from kernelgen.deriving.op import derive_op
 from kernelgen.plan import stock_code
 from kernelgen.templates import package
-from kernelgen.templates.package._support import runtime
+from kernelgen.templates.package._support import channels_last, running_stats, runtime
 from kernelgen.templates.package._support import stock as shipped
 from kernelgen.templates.package._support import stock_code as shipped_code
 
@@ -45,7 +46,7 @@ def imported(files):
     return {name: importlib.import_module(f"{package.__name__}.{name}") for name in names}
 
 
-def op_from(reference):
+def op_from(reference, elements=None):
     """The module of the op whose `reference.py` defines `op` and `example`."""
     name = new_name()
     header = (
@@ -53,7 +54,10 @@ def op_from(reference):
     )
     source = f"{header}F = nn.functional\n{textwrap.dedent(reference)}"
     source = source.replace("def op(", f"def {name}(")
-    module = imported(in_folder(name, {"reference.py": source, **derive_op(name, source)}))[name]
+    files = {"reference.py": source, **derive_op(name, source)}
+    if elements:
+        files["tuning.py"] = re.sub(r"elements=\d+", f"elements={elements}", files["tuning.py"])
+    module = imported(in_folder(name, files))[name]
     module.op, module.plain = getattr(module, name), getattr(module.reference, name)
     return module
 
@@ -66,12 +70,15 @@ class Layer:
         forward = stock_code.forward_of(cls, own_code=True)
         names = {**inspect.unwrap(cls.forward).__globals__, cls.__name__: cls}
         calls = [variables_of(module, args, kwargs)]
-        self.code = with_kernels(rewrite(forward, names, calls, new_name(), cls.__name__), [])
+        found = rewrite(forward, names, calls, new_name(), cls.__name__, with_convolutions=True)
+        self.code = with_kernels(found, [])
         self.source = ast.unparse(self.code.forward)
         self.ops = imported(self.code.files)
         names |= {name: getattr(op, name) for name, op in self.ops.items()}
         names |= {"is_stock": shipped.is_stock, "Stock": shipped.Stock, "nn": nn}
         names |= {"fall_back": runtime.fall_back, "function_name": shipped_code.function_name}
+        names |= {"convolve_channels_last": channels_last.convolve_channels_last}
+        names |= {"track_statistics": running_stats.track_statistics}
         exec(f"from __future__ import annotations\n{self.source}", names)
         self.forward = names["forward"]
 

@@ -61,7 +61,7 @@ def test_new_maths_gives_new_kernels_and_a_hand_edit_needs_force(root):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("F.silu(gate)", "gate.cumsum(-1)", "`cumsum` isn't among"),
+        ("F.silu(gate)", "gate.cumsum(-1)", "`cumsum` is a scan"),
         ("F.silu(gate)", "F.silo(gate)", "fails on its own `example()`"),
         ("F.silu(gate)", "F.silu(gate", "reference.py"),
         ("F.silu(gate)", "gate.log()", "isn't finite"),

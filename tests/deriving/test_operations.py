@@ -37,6 +37,13 @@ EXPRESSIONS = [
     "x.floor().max(-1).values, x.relu().min(-1, True)[0], x.logsumexp(-1), F.softmin(x, -1)",
     "torch.full_like(x, 2) * y, (x - y).mul_(2).add_(p), w.to(x.device) * x.isfinite()",
     "x.unflatten(-1, (-1, 4)).softmax(-1).flatten(-2) * w",
+    "x.mean() * y, x.floor().max(), x.min(), x.var(False), torch.linalg.norm(x), x.norm(2)",
+    "F.mse_loss(x, y), F.l1_loss(x, y, reduction='sum'), F.huber_loss(x, y, delta=0.5)",
+    "F.smooth_l1_loss(x, y, beta=2.0), F.kl_div(x, p, reduction='batchmean'), F.kl_div(x, p)",
+    "F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=w.detach().abs())",
+    "F.group_norm(x.movedim(-1, 1), 4, w, w), torch.min(x, torch.tensor(0.5).sqrt())",
+    "F.instance_norm(x.mT, weight=w), F.adaptive_avg_pool1d(x.mT, 1).logsumexp(-1)",
+    "F.batch_norm(x.mT, None, None, w, w, True), F.batch_norm(y.mT, w.detach(), w.detach().abs())",
 ]
 CASTS = "x.float().to(y.dtype) * w, x.half().type_as(y) + p, x.bfloat16() * 1.5"
 
@@ -59,6 +66,7 @@ def op_for(expressions):
 
 def test_every_entry_has_a_case():
     named = set(re.findall(r"\w+", " ".join([*EXPRESSIONS, CASTS])))
+    named |= {name for name in OPERATIONS if "pool" in name}  # in test_random_axes.py
     tested = {OPERATIONS[name] for name in named & OPERATIONS.keys()}
     assert not [n for n, entry in OPERATIONS.items() if entry not in tested and n[0] != "_"]
 
@@ -111,13 +119,21 @@ def test_sine_and_cosine_hold_at_every_size_of_angle(largest):
     [
         ("x @ y.transpose(-1, -2)", "matmul"),
         ("F.dropout(x, 0.1) * y", "random"),
-        ("x.cumsum(-1)", "`cumsum` isn't among"),
+        ("x.cumsum(-1)", "`cumsum` is a scan"),
+        ("x.argmax(-1) * 2.0", "indices"),
+        ("F.softmax(x) * y", "choose a dimension"),
+        ("F.max_pool1d(x, 3, 2)", "overlap"),
+        ("F.avg_pool1d(x, 2, ceil_mode=True)", "padded"),
+        ("F.adaptive_avg_pool1d(x, 5)", "several sizes"),
+        ("F.max_pool1d(x.softmax(1), 2)", "result of a reduction"),
+        ("F.max_pool1d(F.max_pool1d(x, 2), 2)", "reshaped or pooled"),
+        ("F.max_pool1d(x, 2)", "for something else"),
+        ("F.batch_norm(x.transpose(1, 2), w, w.abs(), training=True)", "running statistics"),
         ("x[..., :2] * 2", "part of a tensor"),
         ("x.chunk(2, -1)[0] * 2", "parts of a tensor"),
         ("x * x.max(-1, True).indices", "arithmetic on"),
         ("x.to('cpu') * y", "moves a tensor"),
         ("x.mul_(2) * y", "overwrites"),
-        ("x - x.mean()", "whole tensor"),
         ("x.sum(-1, True) * x.sum(-2, True)", "several different dimensions"),
         ("x * w if x.sum(-1).amax(-1).amax(-1) > 0 else x + w", "branches on a tensor"),
         ("x.sum(-1)[..., None] * x.sum(-1)[..., None, :]", "outer product"),

@@ -1,14 +1,17 @@
 """The bodies and signatures of an op's two Triton kernels."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 
 from ..code import Expr, augmented, branched, in_order, listing, split_invariant, tidied
-from ..gradients import differentiate
+from ..gradients import differentiate, is_centred
 from ..program import Port, Program, Span
 from ..trace.recording import RESERVED
-from ..trace.reductions import row_mean
 from ..trace.values import FLAG, INPUT, ROUND, Node, node
+from .passes import NodeAxes, Schedule
 from .triton import Expressions, Scalars
 
 Variants = Mapping[frozenset[str], Program]  # by the optional tensors that are None in each
@@ -22,6 +25,7 @@ class Kernel:
     scalars: dict[str, str]  # the same
     constants: list[str]
     body: list[str]
+    reductions: list[tuple[str, int]]  # for a kernel that may take several passes
 
 
 class KernelPrinter:
@@ -29,8 +33,8 @@ class KernelPrinter:
         self.variants = variants
         self.program = program = variants[frozenset()]
         self.row, self.col = program.row, program.col
-        # Without a reduction, several programs can share a row.
-        self.splits_rows = bool(self.col) and not program.reduces
+        self.in_passes = program.may_split_rows
+        self.splits_rows = bool(self.col) and (self.in_passes or not program.reduces)
         self.width = "WIDTH" if program.has_fixed_width else "width"
         self.block = "BLOCK_ROWS" if self.col else "BLOCK"
         self.ports = {port.name: port for port in (*program.inputs, *program.outputs)}
@@ -38,14 +42,19 @@ class KernelPrinter:
         self.summed = [p for p in program.differentiable if not self._has(p, self.row)]
 
     def forward(self) -> Kernel:
-        scalars = Scalars(self.program.recording.leaves)
-        bodies = {k: self._forward_body(v, scalars) for k, v in self.variants.items()}
+        scalars, schedule = Scalars(self.program.recording.leaves), Schedule()
+        bodies = {k: self._forward_body(v, scalars, schedule) for k, v in self.variants.items()}
         body = ["take_turn(OVERLAP)", *self._position(), *self._tile(), "", *self._merged(bodies)]
-        return self._kernel([f"{name}_ptr" for name in self.ports], scalars, body, "OVERLAP")
+        pointers = [f"{name}_ptr" for name in self.ports]
+        return self._kernel(pointers, scalars, schedule, body, "OVERLAP")
 
     def backward(self) -> Kernel:
-        program, scalars = self.program, Scalars(self.program.recording.leaves)
-        parts = {k: self._backward_body(v, k, scalars) for k, v in self.variants.items()}
+        program, scalars, schedule = (
+            self.program,
+            Scalars(self.program.recording.leaves),
+            Schedule(),
+        )
+        parts = {k: self._backward_body(v, k, scalars, schedule) for k, v in self.variants.items()}
         before, each, after = (self._merged({k: p[i] for k, p in parts.items()}) for i in range(3))
         pointers = [
             *(f"d_{port.name}_ptr" for port in program.outputs),
@@ -54,10 +63,10 @@ class KernelPrinter:
         ]
         if not self.summed:
             body = ["take_turn(OVERLAP)", *self._position(), *self._tile(), "", *before, *each]
-            return self._kernel(pointers, scalars, body, "OVERLAP")
+            return self._kernel(pointers, scalars, schedule, body, "OVERLAP")
         steps = f"split * {self.block}, {self.row.size}, splits * {self.block}"
         body = [
-            *self._position("split"),
+            *self._position(loops=True),
             *before,
             "",
             f"for start in tl.range({steps}, num_stages=STAGES):",
@@ -65,7 +74,24 @@ class KernelPrinter:
             "",
             *after,
         ]
-        return self._kernel(pointers, scalars, body, "STAGES")
+        return self._kernel(pointers, scalars, schedule, body, "STAGES")
+
+    @property
+    def options(self) -> list[str]:
+        """Those of the `Tiling` that launches either kernel."""
+        program = self.program
+        wanted = {
+            "whole_rows=True": program.reduces and not self.in_passes,
+            "crossed=True": program.is_crossed,
+            f"taps={prod(program.window)}": program.pooled,
+            "fma=False": self._needs_rounded_products,
+        }
+        return [option for option, applies in wanted.items() if applies]
+
+    @property
+    def ends_reduced(self) -> bool:
+        """Whether no result has columns, so that the last pass needs only one program for a row."""
+        return not any(self._has(port, self.col) for port in self.program.outputs)
 
     @property
     def loads_a_step(self) -> int:
@@ -73,11 +99,18 @@ class KernelPrinter:
         return sum(self._has(port, self.row) for port in self.ports.values())
 
     @property
-    def needs_rounded_products(self) -> bool:
-        """Whether a fused multiply-add would give another result than PyTorch's two steps."""
+    def _needs_rounded_products(self) -> bool:
+        """Whether a fused multiply-add would give another result than PyTorch's two steps.
+
+        Or than the kernel's own: a maximum is found again by equality, maybe in another launch.
+        """
         results = [port.node for variant in self.variants.values() for port in variant.outputs]
         steps = in_order(results, lambda step: step.args)
-        return any(_centres_a_product(step) or _adds_in_16_bits(step) for step in steps)
+        graded = in_order(results, lambda step: step.args if step.op.gradients else ())
+        maxima = ("window_max", *["max"] * self.in_passes)
+        return any(step.op.name in maxima for step in graded) or any(
+            _centres_a_product(step) or _adds_in_16_bits(step) for step in steps
+        )
 
     def partial_sums(self, port: Port) -> list[tuple[str, str]]:
         """The indices, with their counts, that tell apart the programs which share a gradient."""
@@ -86,58 +119,120 @@ class KernelPrinter:
         lacks_columns = self.splits_rows and not self._has(port, self.col)
         return found + [("col_block", "col_blocks")] * lacks_columns
 
-    def _kernel(self, pointers: list[str], scalars: Scalars, body: list[str], last: str) -> Kernel:
-        spans = [s for s in reversed(self.program.spans) if self._size(s) != "WIDTH"]
-        integers = {f"{name}_stride": f"row_stride({name})" for name in self.program.strided}
+    def _kernel(
+        self, pointers: list[str], scalars: Scalars, schedule: Schedule, body: list[str], last: str
+    ) -> Kernel:
+        program = self.program
+        spans = [s for s in reversed(program.spans) if self._size(s) != "WIDTH"]
+        integers = {f"{name}_stride": f"row_stride({name})" for name in program.strided}
+        integers |= {f"unpooled_{i}": f"unpooled_sizes[{i}]" for i in range(len(program.pooled))}
         integers |= {span.size: span.size for span in spans}
         integers |= {"splits": "grid.splits"} if last == "STAGES" else {}
         # Only sizes that affect the alignment of a row's start are worth compiling for.
-        outer = [s.size for s in spans if s is not self.program.spans[-1] and s is not self.col]
+        inner = [program.spans[-1], self.col, *[self.row] * program.is_crossed]
+        outer = [span.size for span in spans if span not in inner]
         constants = ["WIDTH"] * (self.width == "WIDTH") + [self.block]
+        for name in ("this_row", "count") * self.in_passes:  # a gradient may need no reduction
+            uses = [line for line in body if re.search(rf"\b{name}\b", line)]
+            body = [line for line in body if [line] != uses]
         return Kernel(
             pointers,
             integers,
             [name for name in integers if name in (*outer, "splits")],
             {name: text for text, name in scalars.names.items()},
-            constants + ["BLOCK_COLS"] * bool(self.col) + [last],
+            [*constants, *["BLOCK_COLS"] * bool(self.col), *["PASS"] * self.in_passes, last],
             body,
+            schedule.reductions,
         )
 
     def _merged(self, variants: Mapping[frozenset[str], list[str]]) -> list[str]:
         return branched(variants, "{}_ptr is {}")
 
-    def _position(self, program: str = "program") -> list[str]:
+    @property
+    def _grid(self) -> list[Span]:
+        """The spans that programs divide, outermost first. Neighbours get neighbouring memory."""
+        return [s for s in self.program.spans if s is not self.col or self.splits_rows]
+
+    def _position(self, loops: bool = False) -> list[str]:
         """Where this program is in the grid. Offsets are 64-bit, for tensors past 2^31 elements."""
-        lines = [f"{program} = tl.program_id(0).to(tl.int64)"]
-        steps = [(span.index, span.size) for span in reversed(self.program.fixed)]
-        if self.splits_rows:
-            lines.insert(0, f"col_blocks = tl.cdiv({self.width}, BLOCK_COLS)")
-            steps.insert(0, ("col_block", "col_blocks"))
-        for index, size in steps:
-            lines.append(f"{program}, {index} = {program} // {size}, {program} % {size}")
+        names = {span: (span.index, span.size) for span in self.program.fixed}
+        names[self.row] = ("split", "splits") if loops else (self._row_block, "row_blocks")
+        (outermost, _), *steps = (names.get(s, ("col_block", "col_blocks")) for s in self._grid)
+        counts = {"row_blocks": f"tl.cdiv({self.row.size}, {self.block})"}
+        counts |= {} if self.in_passes else {"col_blocks": f"tl.cdiv({self.width}, BLOCK_COLS)"}
+        lines = [f"{size} = {counts[size]}" for _, size in steps if size in counts]
+        lines.append(f"{outermost} = tl.program_id(0).to(tl.int64)")
+        for index, size in reversed(steps):
+            lines.append(f"{outermost}, {index} = {outermost} // {size}, {outermost} % {size}")
         start = "col_block * BLOCK_COLS + " * self.splits_rows
         columns = [
             f"col = {start}tl.arange(0, BLOCK_COLS)[None, :]",
             f"in_row = col < {self.width}",
         ]
-        return lines + columns * bool(self.col)
+        taps = prod(self.program.window)
+        window = [
+            f"tap = tl.arange(0, {1 << (taps - 1).bit_length()})[:, None, None]",
+            f"in_window = tap < {taps}",
+        ]
+        count = [f"count = 1.0 * row_repeats * {self.width}"] * self.in_passes
+        return lines + columns * bool(self.col) + window * bool(self.program.pooled) + count
+
+    @property
+    def _row_block(self) -> str:
+        return "program" if self._grid[0] is self.row else "row_block"
 
     def _tile(self, start: str = "") -> list[str]:
-        start = start or f"program * {self.block}"
+        program, start = self.program, start or f"{self._row_block} * {self.block}"
         if not self.col:
             return [f"index = {start} + tl.arange(0, BLOCK)", "mask = index < count"]
-        indices = self._indices(self.program.main)
-        cut = sum(span.axes < self.program.last_dim[:1] for span in self.program.spans)
+        indices = self._indices(program.main)
+        crossed = [
+            f"{port.name}_offset = {self._offset(self._indices(port))}" for port in self._crossed
+        ]
+        cut = sum(span.axes < program.last_dim[:1] for span in program.spans)
         return [
             f"row = {start} + tl.arange(0, BLOCK_ROWS)[:, None]",
+            *self._windows(),
             f"offset = {self._offset(indices)}",
+            *crossed,
             *(
                 f"{name}_offset = {tidied(f'({self._offset(indices[:cut])}) * {name}_stride')}"
                 f" + {self._offset(indices[cut:])}"
-                for name in self.program.strided
+                for name in program.strided
             ),
             "mask = (row < rows) & in_row",
+            *self._shared_row(),
         ]
+
+    @property
+    def _crossed(self) -> list[Port]:
+        """The results that have the main input's spans in another order."""
+        main = self._indices(self.program.main)
+        found = [p for p in self.program.outputs if sorted(self._indices(p)) == sorted(main)]
+        return [port for port in found if self._indices(port) != main]
+
+    def _windows(self) -> list[str]:
+        """Where each tap of each window is, among the positions that aren't pooled yet."""
+        program = self.program
+        if not program.pooled:
+            return []
+        (span,) = (span for span in program.spans if span.axes == program.pooled)
+        rank = len(program.pooled)
+        sizes = ["1"] * (3 - rank) + [f"unpooled_{index}" for index in range(rank)]
+        window = map(str, (1,) * (3 - rank) + program.window)
+        arguments = ", ".join([span.index, "tap", *sizes[1:], *window])
+        return [f"unpooled = pool_windows.positions({arguments})"]
+
+    def _shared_row(self) -> list[str]:
+        """Rows are numbered so that those which are reduced together are neighbours."""
+        if not self.in_passes:
+            return []
+        reduced = self.program.reduced
+        spans = [span for span in self.program.spans if span is not self.col]
+        spans.sort(key=lambda s: [axis in reduced for axis in (*s.axes[-1:], *s.axes[:1])])
+        number = self._offset([(span.index, span.size) for span in spans])
+        place = f"{number}, row < rows, in_row, col_block, row_repeats, row_parts, count"
+        return [f"this_row = split_rows.locate(scratch_ptr, {place}, PASS)"]
 
     def _has(self, port: Port, span: Span | None) -> bool:
         return span in self.program.spans_of(port)
@@ -146,7 +241,14 @@ class KernelPrinter:
         return self.width if span is self.col else span.size
 
     def _indices(self, port: Port) -> list[tuple[str, str]]:
-        return [(span.index, self._size(span)) for span in self.program.spans_of(port)]
+        pooled = self.program.pooled
+        volume = " * ".join(f"unpooled_{index}" for index in range(len(pooled)))
+        return [
+            ("unpooled", volume)
+            if self.program.is_tapped(port) and span.axes == pooled
+            else (span.index, self._size(span))
+            for span in self.program.spans_of(port)
+        ]
 
     def _offset(self, indices: Sequence[tuple[str, str]]) -> str:
         offset = indices[0][0]
@@ -160,13 +262,17 @@ class KernelPrinter:
         indices = self._indices(port)
         if gradient and port in self.program.inputs:
             indices = self.partial_sums(port) + indices
-        if port.name in self.program.strided and not gradient:
+        if port in self._crossed or (port.name in self.program.strided and not gradient):
             pointer += f" + {port.name}_offset"
         elif self.col and indices == self._indices(self.program.main):
             pointer += " + offset"
         elif indices:
             pointer += f" + {self._offset(indices)}"
         rows, columns = self._has(port, self.row), self._has(port, self.col)
+        if self.program.is_tapped(port):
+            return pointer, "mask & in_window"
+        if port in self.program.outputs and not (rows or gradient):  # each row has the same value
+            return f"{pointer} + 0 * row", "row < rows"
         if rows and (columns or not self.col):
             return pointer, "mask"
         return pointer, "row < rows" if rows else "in_row" if columns else ""
@@ -181,17 +287,30 @@ class KernelPrinter:
         pointer, mask = self._access(port, gradient)
         return f"tl.store({', '.join(filter(None, [pointer, value, mask]))})"
 
-    def _expressions(self, variant: Program, scalars: Scalars) -> Expressions:
-        columns = [port.name for port in self.program.inputs if self._has(port, self.col)]
-        columns += [f"d_{port.name}" for port in self.program.outputs if self._has(port, self.col)]
-        return Expressions(
-            variant.recording, scalars, with_columns=columns, rounds=True, width=self.width
-        )
+    @cached_property
+    def _axes(self) -> NodeAxes:
+        program = self.program
+        along = program.reduced or set(self.col.axes if self.col else ())
+        columns = [port.name for port in program.inputs if along.intersection(port.axes)]
+        columns += [f"d_{port.name}" for port in program.outputs if self._has(port, self.col)]
+        return NodeAxes(columns, [port.name for port in program.inputs if program.is_tapped(port)])
+
+    def _expressions(self, variant: Program, scalars: Scalars, schedule: Schedule) -> Expressions:
+        slots = schedule.slots(self._axes) if self.in_passes else None
+        width = "count" if self.in_passes else self.width
+        return Expressions(variant.recording, scalars, slots=slots, rounds=True, width=width)
+
+    def _when_known(self, stores: list[str]) -> list[str]:
+        """An earlier pass stores nothing, so the compiler drops all that follows its reductions."""
+        is_plain = not (self.in_passes and stores)
+        return stores if is_plain else ["if PASS.is_last:", *(f"    {line}" for line in stores)]
 
     def _reserved(self, scalars: Scalars) -> set[str]:
         spans = [name for span in self.program.spans for name in (span.index, span.size)]
         strides = [f"{n}_{kind}" for n in self.program.strided for kind in ("stride", "offset")]
+        strides += [f"{port.name}_offset" for port in self._crossed]
         pointers = [f"{prefix}{name}_ptr" for name in self.ports for prefix in ("", "d_")]
+        spans += [f"unpooled_{index}" for index in range(len(self.program.pooled))]
         return {*RESERVED, *spans, *strides, *pointers, *scalars.names.values()} - {"output"}
 
     def _read(self, results: Sequence[Expr]) -> set[str]:
@@ -202,29 +321,39 @@ class KernelPrinter:
         ports = [port for port in self.program.inputs if port.name in self._read(results)]
         return sorted(ports, key=lambda port: any(port.name in key for key in self.variants))
 
-    def _forward_body(self, variant: Program, scalars: Scalars) -> list[str]:
-        printed, results = self._expressions(variant, scalars), []
+    def _forward_body(self, variant: Program, scalars: Scalars, schedule: Schedule) -> list[str]:
+        printed, results = self._expressions(variant, scalars, schedule), []
         for port, own in zip(self.program.outputs, variant.outputs, strict=True):
             stored_as_is = own.node.op is ROUND and own.node.detail == own.dtype
             results.append(printed(own.node.args[0] if stored_as_is else own.node))
-            results[-1].name = results[-1].name or port.name
+            results[-1].name = results[-1].name or port.name  # so it isn't inside a store's `if`
         lines, values = listing(results, self._reserved(scalars))
         loads = [self._load(port) for port in self._loaded(results)]
-        return [*loads, *map(augmented, lines), *map(self._store, self.program.outputs, values)]
+        stores = list(map(self._store, self.program.outputs, values))
+        return [*loads, *map(augmented, lines), *self._when_known(stores)]
 
     def _backward_body(
-        self, variant: Program, absent: frozenset[str], scalars: Scalars
+        self, variant: Program, absent: frozenset[str], scalars: Scalars, schedule: Schedule
     ) -> tuple[list[str], list[str], list[str]]:
         """What a program does before its rows, for each tile of them, and after them."""
-        program, printed = self.program, self._expressions(variant, scalars)
+        program, axes = self.program, self._axes
+        printed = self._expressions(variant, scalars, schedule)
         ports = [port for port in program.differentiable if port.name not in absent]
         seeds = [
-            (own.node, node(INPUT, detail=f"d_{port.name}"), self._has(port, self.col))
+            (
+                own.node,
+                node(INPUT, detail=f"d_{port.name}"),
+                not self.col or self._has(port, self.col),
+            )
             for port, own in zip(program.outputs, variant.outputs, strict=True)
         ]
-        # Where programs share a row, gradients keep their columns until the end.
-        has_columns = printed.has_columns if program.reduces else lambda _: True
-        gradients = differentiate(seeds, [port.node for port in ports], has_columns)
+        holds_rows = program.reduces and not self.in_passes
+
+        def has_columns(value: Node) -> bool:
+            """Where programs share a row, gradients keep their columns until the end."""
+            return axes.has_columns(value) if holds_rows else not axes.is_reduced(value)
+
+        gradients = differentiate(seeds, [port.node for port in ports], has_columns, axes.has_taps)
         results = printed.gradients(
             [own.node for own in variant.outputs], gradients, [port.node for port in ports]
         )
@@ -237,13 +366,15 @@ class KernelPrinter:
         before = [self._load(port) for port in loaded if not self._has(port, self.row)]
         each = [self._load(p, True) for p in program.outputs if f"d_{p.name}" in read]
         each += [self._load(port) for port in loaded if self._has(port, self.row)]
-        once, lines = split_invariant(lines, each) if self.summed else ([], lines)
+        once, lines = (
+            split_invariant(lines, each + self._shared_row()) if self.summed else ([], lines)
+        )
         before += once
         each += map(augmented, lines)
-        after = []
+        after, stores = [], []
         for port, value in zip(ports, values, strict=True):
             columns = self._has(port, self.col)
-            per_row = program.reduces and not columns
+            per_row = holds_rows and not columns
             masked = f"tl.where({'row < rows' if per_row else 'mask'}, {value}, 0.0)"
             if port in self.summed:
                 total = f"d_{port.name}_total"
@@ -256,19 +387,15 @@ class KernelPrinter:
                 after.append(f"d_{port.name} = tl.sum({total}{along})")
                 after.append(self._store(port, f"d_{port.name}", True))
             elif self.splits_rows and not columns:
-                each.append(self._store(port, f"maths.row_sum({value}, in_row)", True))
+                stores.append(self._store(port, f"maths.row_sum({value}, in_row)", True))
             else:
-                each.append(self._store(port, value, True))
-        return before, each, after
+                stores.append(self._store(port, value, True))
+        return before, each + self._when_known(stores), self._when_known(after)
 
 
 def _centres_a_product(step: Node) -> bool:
     """Whether it takes a row's mean from a value whose last step may be a product."""
-    return (
-        step.op.name == "sub"
-        and step.args[1] is row_mean(step.args[0]).node
-        and step.args[0].op.name not in ("input", "round", "add", "sub")
-    )
+    return is_centred(step) and step.args[0].op.name not in ("input", "round", "add", "sub")
 
 
 def _adds_in_16_bits(step: Node) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ..code import VAGUE, Expr, fresh_name, in_order, name_operands
 from ..trace.recording import RESERVED, Recording, on_host
-from ..trace.reductions import REDUCTIONS
 from ..trace.values import AUTOCAST, CONSTANT, FLAG, INPUT, JOIN, ROUND, SCALAR, WIDTH, DType, Node
+from .passes import Slots
 
 
 class Scalars:
@@ -30,23 +30,18 @@ class Expressions:
         recording: Recording,
         scalars: Scalars,
         *,
-        with_columns: Collection[str] = (),
+        slots: Slots | None = None,
         rounds: bool = False,
         width: str = "",
     ) -> None:
-        """Casts take their dtype from a kernel's pointers, so a device function can't round."""
+        """Casts take their dtype from a kernel's pointers, so a device function can't round.
+
+        A kernel whose programs may share a row has `slots`.
+        """
         self._names, self._scalars = recording.names, scalars
-        self._with_columns, self._rounds, self._width = with_columns, rounds, width
+        self._slots, self._rounds, self._width = slots, rounds, width
         self._dtypes: dict[DType, Expr] = {}
         self._printed: dict[Node, Expr] = {}
-        self._has_columns: dict[Node, bool] = {}
-
-    def has_columns(self, node: Node) -> bool:
-        if node not in self._has_columns:
-            own = node.op in (INPUT, FLAG) and node.detail in self._with_columns
-            inherited = node.op not in REDUCTIONS and any(map(self.has_columns, node.args))
-            self._has_columns[node] = own or inherited
-        return self._has_columns[node]
 
     def __call__(self, node: Node) -> Expr:
         if node not in self._printed:
@@ -61,11 +56,13 @@ class Expressions:
         """The gradients of `inputs`. The forward values come first, and give them their names."""
         forward = set(in_order(map(self, results), Expr.used))
         found = [self(gradients[node]) for node in inputs]
+        is_gradient = set(map(self, gradients.values())).__contains__
         for expr in set(in_order(found, Expr.used)) - forward:
             if expr.hint in (*VAGUE, "scaled", "gated", "normalized"):
                 expr.hint = "term"
             elif expr.hint == "mean":
-                is_product = any(part.template == "{0} * {1}" for part in expr.args[0].args)
+                terms = expr.args[0].args[:1]
+                is_product = any(t.template == "{0} * {1}" and not is_gradient(t) for t in terms)
                 expr.hint = "projection" if is_product else "mean_gradient"
         for node, expr in zip(inputs, found, strict=True):
             expr.name = expr.name or f"d_{node.detail}"
@@ -75,6 +72,10 @@ class Expressions:
         return found
 
     def _expression(self, node: Node) -> Expr:
+        if self._slots and (shared := self._slots.take(node)):
+            template, operands = shared
+            hint = next((kind for kind in ("squares", "exps") if kind in template), node.op.hint)
+            return Expr(template, tuple(map(self, operands)), hint=hint)
         op, args = node.op, tuple(map(self, node.args))
         if op in (INPUT, FLAG):
             return Expr(node.detail, hint=node.detail)

@@ -18,6 +18,8 @@ class Axis:
     stated: list[Expr] = field(default_factory=list)
     # Set when this axis turns out to be another, or a product of others.
     parts: tuple["Axis", ...] = ()
+    # A pooling splits an axis into whole windows and the taps of each, and drops any rest.
+    taps: "Axis | None" = None  # of an axis that counts windows
 
 
 Dim = tuple[Axis, ...]  # empty for a dimension of size one, which broadcasts

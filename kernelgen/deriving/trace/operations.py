@@ -16,6 +16,7 @@ from .values import (
     CONSTANT,
     OPERATIONS,
     ROUND,
+    SCALAR,
     Host,
     Node,
     Primitive,
@@ -31,8 +32,9 @@ Entry = Callable[..., Traced]
 # CUDA autocast runs these in float32.
 WIDENED_BY_AUTOCAST = frozenset(
     """
-    cosh exp expm1 layer_norm log log10 log1p log2 log_softmax logsumexp norm normalize pow
-    reciprocal rms_norm rsqrt sinh softmax softmin softplus square sum tan vector_norm
+    binary_cross_entropy_with_logits cosh exp expm1 group_norm huber_loss kl_div l1_loss layer_norm
+    log log10 log1p log2 log_softmax logsumexp mse_loss norm normalize pow reciprocal rms_norm rsqrt
+    sinh smooth_l1_loss softmax softmin softplus square sum tan vector_norm
     """.split()  # noqa: SIM905
 )
 _KEEP_INTEGERS = {"add", "sub", "mul", "neg", "abs", "square", "where", "minimum", "maximum"}
@@ -314,6 +316,16 @@ operation("ones_like")(_filled(1.0))
 @operation("full_like")
 def full_like(x: Traced, fill_value: Traced) -> Traced:
     return x.but(node=detach(fill_value).node)
+
+
+_scalar = primitive("_scalar", "tl.full((), {0}, tl.float32)", hint="constant")
+
+
+@operation("tensor")
+def scalar_tensor(data: Traced, *, device: Host | None = None) -> Traced:
+    if data.node.op not in (CONSTANT, SCALAR) or not data.dtype:
+        raise NoMatch("it makes a tensor of something other than one float")
+    return _scalar(data).but(dtype=frozenset([torch.float32]))
 
 
 @operation("to", "type", "type_as")

@@ -21,11 +21,12 @@ from .values import FLAG, INPUT, INTEGER, JOIN, ROUND, Host, Node, Shape, Traced
 RESERVED = frozenset(
     """
     F Optional Tensor args backend batch batches call channel channels col col_block col_blocks
-    contiguous count ctx dense_rows example expected fall_back float floats format gradient
-    gradients grid group groups in_row index inputs kernel mask math maths needs_grad nn offset
-    opaque output outputs parts_for program promoted reference results row row_stride rows run self
-    source split splits start take_turn tensor tensors tl torch total_of triton tuning use_kernel
-    width
+    contiguous convolve_channels_last count ctx dense_rows example expected fall_back float floats
+    format gradient gradients grid group groups in_row in_window index inputs kernel mask math maths
+    needs_grad nn offset opaque output outputs parts_for pool_windows program promoted reference
+    results row row_block row_blocks row_parts row_repeats row_stride rows run scratch self source
+    split split_rows splits start take_turn tap tap_mask tap_offset tensor tensors this_row tl torch
+    total_of track_statistics triton tuning unpooled unpooled_sizes use_kernel width
     """.split()  # noqa: SIM905
 )
 # Starts the name of a variable that holds a part of one of the source's expressions.
@@ -59,11 +60,15 @@ class Method:
 class Recording:
     absent: Collection[str] = ()  # the sources of tensors to trace as None
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in place of examples'
+    training: bool = False  # the mode to trace batch norms in
     leaves: dict[str, Leaf] = field(default_factory=dict)
     guards: list[Expr] = field(default_factory=list)  # tests that held in this trace
     optional: set[str] = field(default_factory=set)  # tensors that the code lets be None
     names: dict[Node, str] = field(default_factory=dict)  # the source's variables
     launches: int = 0  # of eager PyTorch
+    steps: set[str] = field(default_factory=set)  # the entries of the table that were used
+    # Each batch norm's source, with the batch's mean and variance if it is training.
+    statistics: dict[str, tuple[Traced, ...]] = field(default_factory=dict)
     read_a_shape: bool = False
     jumps: bool = False  # a step does, such as a comparison
     _overwritten: set[Node] = field(default_factory=set)

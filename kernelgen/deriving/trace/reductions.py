@@ -1,4 +1,4 @@
-"""The table's reductions, and the norms that are built from them."""
+"""The table's reductions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ...plan.probing import NoMatch
-from ..code import Expr
 from .axes import leaves
 from .operations import (
     Operand,
@@ -23,11 +22,10 @@ from .operations import (
     minimum,
     operation,
     primitive,
-    rsqrt,
     square,
     where,
 )
-from .values import SUM, WIDTH, Host, Node, Primitive, Traced, code_of, node
+from .values import SUM, WIDTH, Host, Node, Primitive, Traced, lifted, node
 
 Dims = int | Sequence[int] | None
 
@@ -40,8 +38,10 @@ def _max_gradient(g: Traced, y: Traced, x: Traced) -> list[Traced]:
 
 MAX = Primitive("max", "maths.row_max({0}, in_row)", _max_gradient, hint="largest")
 # `max`, unlike `amax`, gives the whole gradient to the first of them.
-_first = primitive("_first", "maths.first_in_row({0})", boolean=True, hint="is_first")
-FIRST_MAX = replace(MAX, gradients=lambda g, y, x: [where(_first(equal(x, y)), g, 0)])
+FIRST = Primitive("first", "maths.first_in_row({0})", boolean=True, hint="is_first")
+FIRST_MAX = replace(
+    MAX, gradients=lambda g, y, x: [where(Traced(node(FIRST, equal(x, y).node)), g, 0)]
+)
 REDUCTIONS = (SUM, MAX, FIRST_MAX)
 
 # PyTorch gives a vector of zeros a gradient of zero, where `sqrt` alone would give NaN.
@@ -50,17 +50,21 @@ _length = primitive(
 )
 
 
-def _reduce(op: Primitive, x: Traced, dim: Dims, keepdim: bool) -> Traced:
-    if dim is None or dim == ():
-        raise NoMatch("it reduces a whole tensor, and a kernel reduces only along a row")
-    wanted = [dim] if isinstance(dim, int) else dim
+def _chosen(x: Traced, dim: Dims) -> list[int]:
+    wanted = [dim] if isinstance(dim, int) else dim or range(len(x.dims))
     if not all(-len(x.dims) <= index < len(x.dims) for index in wanted):
         raise NoMatch(f"it reduces dimension {dim} of a tensor that has {len(x.dims)}")
-    chosen = sorted(index % len(x.dims) for index in wanted)
+    return sorted(index % len(x.dims) for index in wanted)
+
+
+def _reduce(op: Primitive, x: Traced, dim: Dims, keepdim: bool) -> Traced:
+    chosen = _chosen(x, dim)
     along = leaves(*(x.dims[index] for index in chosen))
-    if not along:
-        raise NoMatch("it reduces a dimension of size one")
     dims = [() if i in chosen else d for i, d in enumerate(x.dims) if keepdim or i not in chosen]
+    if not along:
+        if not x.reduced:  # an input's size of one is likely to be more in another call
+            raise NoMatch("it reduces a dimension of size one")
+        return x.but(node=(x * 1).node, dims=tuple(dims))
     return x.but(node=node(op, (x * 1).node), dims=tuple(dims), reduced=x.reduced | {along})
 
 
@@ -68,7 +72,11 @@ def _as(x: Traced, dtype: Any) -> Traced:
     return x if dtype is None else cast(x, dtype)
 
 
-_COUNT = Traced(node(WIDTH))
+COUNT = Traced(node(WIDTH))
+
+
+def _count(x: Traced, dim: Dims) -> Traced:
+    return COUNT if any(x.dims[index] for index in _chosen(x, dim)) else lifted(1)
 
 
 @operation("sum")
@@ -78,12 +86,12 @@ def total(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None
 
 @operation("mean")
 def mean(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None) -> Traced:
-    return total(x, dim, keepdim, dtype) / _COUNT
+    return total(x, dim, keepdim, dtype) / _count(x, dim)
 
 
 def row_mean(value: Node) -> Traced:
     """The very node that `mean` traces, so that a mean can be told by identity."""
-    return Traced(node(SUM, value)) / _COUNT
+    return Traced(node(SUM, value)) / COUNT
 
 
 @operation("amax")
@@ -129,9 +137,9 @@ def var(
     correction: float | None = None,
 ) -> Traced:
     if isinstance(dim, bool):
-        raise NoMatch("it takes the variance of a whole tensor")
+        return var(x, None, dim)
     squares = total(square(x - mean(x, dim, True)), dim, keepdim)
-    return squares / (_COUNT - (int(unbiased) if correction is None else correction))
+    return squares / (_count(x, dim) - (int(unbiased) if correction is None else correction))
 
 
 @operation("std")
@@ -164,9 +172,14 @@ def vector_norm(
 def norm(
     x: Traced, p: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Host | None = None
 ) -> Traced:
-    if isinstance(dim, tuple) and len(dim) == 2 and p != "fro":
-        raise NoMatch("it may take the norm of a matrix")
-    return vector_norm(x, 2 if p == "fro" else p, dim, keepdim, dtype)
+    return vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim, dtype)
+
+
+@operation("_linalg_norm")
+def linalg_norm(x: Traced, ord: Any = None, dim: Dims = None, keepdim: bool = False) -> Traced:
+    if len(_chosen(x, dim)) == 2 and ord not in ("fro", None):
+        raise NoMatch("it takes the norm of a matrix")
+    return norm(x, ord, dim, keepdim)
 
 
 @operation("normalize")
@@ -192,54 +205,6 @@ def log_softmax(x: Traced, dim: Dims = None, *, dtype: Host | None = None) -> Tr
 
 
 def _shifted(x: Traced, dim: Dims) -> Traced:
+    if dim is None:
+        raise NoMatch("it leaves `softmax` to choose a dimension")
     return x - detach(amax(x, dim, True))
-
-
-@operation("layer_norm")
-def layer_norm(
-    input: Traced,
-    normalized_shape: Host | Sequence[int],
-    weight: Traced | None = None,
-    bias: Traced | None = None,
-    eps: Operand = 1e-5,
-) -> Traced:
-    dim = _last_dims(normalized_shape)
-    y = _scaled(input - mean(input, dim, True), dim, weight, eps)
-    code = _norm_call("layer_norm", input, dim, weight, bias, eps)
-    return (y if bias is None else y + bias).but(dtype=input.dtype, code=code)
-
-
-@operation("rms_norm")
-def rms_norm(
-    input: Traced,
-    normalized_shape: Host | Sequence[int],
-    weight: Traced | None = None,
-    eps: Traced | None = None,
-) -> Traced:
-    if eps is None:
-        raise NoMatch("it leaves `rms_norm` to choose an epsilon by dtype")
-    dim = _last_dims(normalized_shape)
-    code = _norm_call("rms_norm", input, dim, weight, eps)
-    return _scaled(input, dim, weight, eps).but(dtype=input.dtype, code=code)
-
-
-def _last_dims(shape: Any) -> list[int]:
-    return list(range(-len(shape.value if isinstance(shape, Host) else shape), 0))
-
-
-def _scaled(x: Traced, dim: Dims, weight: Traced | None, eps: Operand) -> Traced:
-    y = x * rsqrt(mean(square(x), dim, True) + eps)
-    return y if weight is None else y * weight
-
-
-def _norm_call(name: str, x: Traced, dim: list[int], *rest: Any) -> Expr:
-    """The stock call, with the shape taken from a tensor and not from the module."""
-    places = [f"{{{index}}}" for index in range(1, len(rest) + 1)]
-    shape = f"{{0}}.shape[{dim[0]}:]"
-    given = [place for place, value in zip(places, rest, strict=True) if value is not None]
-    return Expr(
-        f"F.{name}({{0}}, {shape}, {', '.join(places)})",
-        tuple(map(code_of, (x, *rest))),
-        hint="normalized",
-        maths=f"{name}({', '.join(['{0}', *given])})",
-    )

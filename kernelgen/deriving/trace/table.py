@@ -9,7 +9,7 @@ import torch
 
 from ...plan.probing import NoMatch
 from ..code import Expr, name_operands
-from . import activations, reductions, views  # noqa: F401  (importing a file adds its entries)
+from . import activations, losses, norms, pools, views  # noqa: F401  (a file adds its entries)
 from .dtypes import applied, call
 from .operations import WIDENED_BY_AUTOCAST, power
 from .recording import Recording, computed
@@ -25,6 +25,8 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's spellings, which t
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _PARTS = {"chunk", "split", "narrow", "unbind", "glu"}
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+# Of eager PyTorch, where one call takes several.
+_LAUNCHES = {"group_norm": 3, "logsumexp": 9, "mse_loss": 2, "smooth_l1_loss": 2, "kl_div": 4}
 
 
 class _Extremes(NamedTuple):
@@ -51,10 +53,13 @@ def call_function(recording: Recording, function: Any, args: Sequence[Any], kwar
     if function not in _functions():
         raise _unknown(getattr(function, "__name__", str(function)))
     spelling, name = _functions()[function]
+    name = "_linalg_norm" if function is torch.linalg.norm else name
     return _apply(recording, name, args, kwargs, lambda places: f"{spelling}({', '.join(places)})")
 
 
 def call_method(recording: Recording, name: str, args: Sequence[Any], kwargs: Any) -> Any:
+    if name in ("max", "min") and len(args) == 1 and not kwargs:  # ties share the gradient
+        return _apply(recording, f"a{name}", args, kwargs, lambda p: f"{p[0]}.{name}()")
     if name in ("max", "min") and not any(
         isinstance(other, Traced) for other in (*args[1:], *kwargs.values())
     ):
@@ -85,6 +90,10 @@ def _unknown(name: str) -> NoMatch:
         return NoMatch(f"`{name}` is a matmul, which PyTorch's own kernels do well")
     if name in _PARTS:
         return NoMatch(f"`{name}` takes parts of a tensor, which a kernel needs as its arguments")
+    if name in ("argmax", "argmin"):
+        return NoMatch(f"`{name}` gives indices, and a kernel's results are floats")
+    if name in ("cumsum", "cumprod"):
+        return NoMatch(f"`{name}` is a scan, in which each result needs the one before")
     if name == "apply":
         return NoMatch("it calls an autograd Function, whose backward may be anything")
     if "dropout" in name or "rand" in name:
@@ -98,7 +107,7 @@ def _apply(
     if name not in OPERATIONS:
         raise _unknown(name)
     entry = OPERATIONS[name]
-    kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    kwargs = {_KEYWORDS.get(key, key): v for key, v in kwargs.items() if key != "_stacklevel"}
     signature = inspect.signature(entry)
     try:
         signature.bind(*args, **kwargs)
@@ -123,7 +132,8 @@ def _apply(
     result = call(entry, ready) if is_view else applied(recording, entry, ready)
     if any(result is value for _, value in ready):
         return result
-    recording.launches += not is_view
+    recording.launches += _LAUNCHES.get(name, not is_view)
+    recording.steps.add(name)
     if name in WIDENED_BY_AUTOCAST and any(isinstance(member, str) for member in result.dtype):
         result = result.but(dtype=result.dtype | {AUTOCAST}, code=result.code)
     if result.code is not None:

@@ -21,7 +21,7 @@ from ...plan.probing import NoMatch
 from ...plan.stock import kind_of, stock_as_code
 from ...plan.stock_code import names_written
 from ..code import Expr
-from . import table, views
+from . import stateful_norms, table, views
 from .recording import PURE, TEMPORARY, Method, Owner, Recording, computed
 from .source import Scope, body_of, changed_in_place, scope_of, without_half_precision_test
 from .values import JOIN, Host, Shape, Traced, code_of
@@ -315,6 +315,8 @@ class Tracer:
         if isinstance(callee, Owner):
             stock = stock_as_code(kind=kind_of(type(callee.thing)))
             recording.guards.append(Expr(f"is_stock({callee.source}, {stock})"))
+            if type(callee.thing) in stateful_norms.RANKS and len(args) == 1:
+                return stateful_norms.call_norm(recording, callee, args[0])
             return self._inline(type(callee.thing).forward, (callee, *args), kwargs, callee)
         if isinstance(callee, Method):
             return self._inline(callee.function, (callee.owner, *args), kwargs, callee.owner)

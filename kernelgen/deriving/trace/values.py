@@ -42,6 +42,9 @@ ROUND = Primitive("round", gradients=lambda g, y, x: [g], hint="rounded")  # the
 # A variable after `if optional is None`, which gives the code that follows one form for both ways.
 JOIN = Primitive("join", "{0}", lambda g, y, x: [g], hint="value")
 SUM = Primitive("sum", "maths.row_sum({0}, in_row)", lambda g, y, x: [g], hint="total")
+WINDOW_SUM = Primitive(
+    "window_sum", "pool_windows.total({0}, in_window)", lambda g, y, x: [g], hint="window_total"
+)
 
 
 @dataclass(frozen=True, eq=False)

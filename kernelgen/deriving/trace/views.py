@@ -1,14 +1,17 @@
 """The table's views. They rearrange a tensor's axes, and a kernel computes nothing for them."""
 
+import re
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 from ...plan.probing import NoMatch
-from ..code import Expr
+from ..code import Expr, in_order
 from .axes import Axis, Dim, broadcast, leaves, same, size_of
 from .operations import operation
 from .values import Host, Shape, Size, Traced, code_of
+
+_PERMUTES = re.compile(r"\.(permute|transpose|swapaxes|movedim)\(")
 
 
 def _view(x: Traced, dims: Sequence[Dim], template: str = "", *sizes: Any) -> Traced:
@@ -32,7 +35,9 @@ def _spread(arguments: Sequence[Any]) -> list[Any]:
 
 @operation("contiguous")
 def contiguous(x: Traced) -> Traced:
-    return x
+    """A kernel's results always are. The reference needs the call only after a permutation."""
+    steps = in_order([code_of(x)], Expr.used)
+    return x.but() if any(_PERMUTES.search(step.template) for step in steps) else x
 
 
 @operation("clone")
@@ -70,6 +75,15 @@ def permute(x: Traced, *order: int) -> Traced:
 def transpose(x: Traced, dim0: int, dim1: int) -> Traced:
     dims, a, b = list(x.dims), _index(x, dim0), _index(x, dim1)
     dims[a], dims[b] = dims[b], dims[a]
+    return _view(x, dims)
+
+
+@operation("movedim")
+def movedim(x: Traced, source: int, destination: int) -> Traced:
+    if not isinstance(source, int):
+        raise NoMatch("it moves several dimensions at once")
+    dims = list(x.dims)
+    dims.insert(_index(x, destination), dims.pop(_index(x, source)))
     return _view(x, dims)
 
 

@@ -11,6 +11,7 @@ from .launch import Launch, cdiv, is_hopper, processor_count
 from .partial_sums import new_parts, totals
 
 WARP_COLS = 256  # what one warp loads at once, in 16 bits
+CROSSED_ROWS = 32  # a cache line of float32
 SHORT_LOOP = 16  # one program does so many tiles sooner than a second launch could add up parts
 SHARED_BYTES = 200 * 1024  # that a pipeline may take on Hopper
 
@@ -37,35 +38,44 @@ class Tiling:
         tuning: Tuning,
         *,
         whole_rows: bool = False,
+        crossed: bool = False,
+        taps: int = 1,
         loads: int = 1,
         fma: bool = True,
         **constants: Any,
     ) -> None:
         """`loads` counts the tiles that each step of a loop reads, which a pipeline has to hold.
+        `crossed` says that a tensor has the rows side by side in memory, in place of the columns.
+        `taps` counts the elements that are read for each one of a tile, as by a pooling.
 
         Turn `fma` off where a product has to be rounded: before a comparison, say, or where its
         mean is taken from it, which would otherwise not give zero for a constant row.
         """
         self.options = constants if fma else {**constants, "enable_fp_fusion": False}
         self.kernel, self.tuning, self.whole_rows, self.loads = kernel, tuning, whole_rows, loads
+        self.crossed, self.taps = crossed, triton.next_power_of_2(taps)
         self.grid = functools.lru_cache(maxsize=4096)(self._grid)
         self._launches: dict[tuple, Launch] = {}
+
+    def least_rows(self, rows: int) -> int:
+        return min(triton.next_power_of_2(rows), CROSSED_ROWS) if self.crossed else 1
 
     def _grid(self, rows: int, width: int = 1, others: int = 1, device: int = -1) -> Grid:
         """`others` counts the positions along any further axes, such as groups or channels."""
         elements, warps, programs_per_sm, stages = self.tuning
-        cols = triton.next_power_of_2(width)
+        elements, cols = max(1, elements // self.taps), triton.next_power_of_2(width)
+        least_rows = self.least_rows(rows)
         if not self.whole_rows:
-            cols = min(cols, elements)
-        elif cols > elements:
-            growth, elements = cols // elements, cols
+            cols = min(cols, max(1, elements // least_rows))
+        elif cols * least_rows > elements:
+            growth, elements = cols * least_rows // elements, cols * least_rows
             warps, programs_per_sm = min(warps * growth, 16), max(1, programs_per_sm // growth)
-        elif WARP_COLS < cols < WARP_COLS * warps:
+        elif WARP_COLS < cols < WARP_COLS * warps and not self.crossed:
             # A reduction is slow if the warps divide both a tile's rows and its columns.
             share = WARP_COLS * warps // cols
             elements, warps = max(elements // share, cols), warps // share
             programs_per_sm = programs_per_sm * share * 3 // 4  # fewer fit in the registers
-        pipeline_bytes = (stages - 1) * self.loads * elements * 4
+        pipeline_bytes = (stages - 1) * self.loads * self.taps * elements * 4
         if stages > 1 and not (
             device >= 0 and is_hopper(device) and pipeline_bytes <= SHARED_BYTES
         ):
@@ -83,7 +93,7 @@ class Tiling:
             resident = programs_per_sm * processor_count(device)
             is_short = splits <= SHORT_LOOP and others * col_blocks == 1
             splits = 1 if is_short else min(splits, cdiv(resident, others * col_blocks))
-        key = tuple(settings.values())
+        key = (*settings.values(), warps)
         if key not in self._launches:
             self._launches[key] = Launch(self.kernel, **settings, **self.options, num_warps=warps)
         return Grid(self._launches[key], splits * others * col_blocks, splits, col_blocks)
