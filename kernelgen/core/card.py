@@ -14,7 +14,7 @@ Key = str | tuple[tuple[str, str], ...]
 _PYTHON_BLOCK = re.compile(r"^```[ \t]*py(?:thon)?[ \t]*\n(.*?)^```", re.S | re.M | re.I)
 _ONE_LINE = re.compile(r'(get_kernel\(\s*)"[^"]+"(,\s*version=)\d+(?=[^()]*\)\.kernelize\()')
 _REPOSITORY = re.compile(
-    r"""(\b(?:LayerRepository|get_kernel)\(\s*)["'][^"']+["']([^()]*?\bversion=)\d+"""
+    r"""(\b(?:LayerRepository|get_kernel)\(\s*)["'](?P<repo>[^"']+)["']([^()]*?\bversion=)\d+"""
 )
 _REGISTER = "replace_kernel_forward_from_hub"
 
@@ -78,8 +78,11 @@ def plain_snippets(card: str) -> list[str]:
     """On a card that `--from` wrote, the code that loads each kernel without Transformers."""
     if find_snippet(card) or not re.search(r"^- kernelgen$", card, re.M):
         return []
-    blocks = (block[1] for block in _PYTHON_BLOCK.finditer(card))
-    return [code for code in blocks if _REPOSITORY.search(code)]
+    loads = [
+        (b[1], load) for b in _PYTHON_BLOCK.finditer(card) if (load := _REPOSITORY.search(b[1]))
+    ]
+    # The card's owner may show other people's kernels further down.
+    return [code for code, load in loads if load["repo"] == loads[0][1]["repo"]]
 
 
 def _plain_uses(code: str) -> list[Use]:
@@ -193,7 +196,7 @@ def with_repo(card: str, repo_id: str, version: int) -> str:
     code = find_snippet(card)
 
     def here(found: re.Match[str]) -> str:
-        return f"{found[1]}{quoted(repo_id)}{found[2]}{version}"
+        return f"{found[1]}{quoted(repo_id)}{found.groups()[-1]}{version}"
 
     if code is None:
         for plain in plain_snippets(card):

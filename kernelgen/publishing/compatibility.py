@@ -37,6 +37,9 @@ def _layer_breaks(name: str, old: Layer, new: Layer) -> Iterator[str]:
     if old.parameters != new.parameters:
         before, after = (", ".join(sorted(layer.parameters)) or "none" for layer in (old, new))
         yield f"the parameters of {name} were {before}; now {after}"
+    now = dict(new.made_from)
+    if changed := sorted(path for path, mark in old.made_from if now.get(path, mark) != mark):
+        yield f"{name} is now for a class with another {changed[0]}, so the old one gets no kernel"
     for ability in sorted(old.abilities - new.abilities):
         yield f"{name}.{ability} is no longer true"
 

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -41,6 +42,8 @@ class Layer:
     methods: Mapping[str, Signature]
     parameters: frozenset[str]
     abilities: frozenset[str]
+    # For a class that `--from` named: each piece of its code, with the mark of that one's source.
+    made_from: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,19 @@ def _layer(source: _Source, module: Module, cls: ast.ClassDef) -> Layer:
         flag for flag, default in _FLAGS.items() if getattr(members.get(flag), "value", default)
     }
     parameters = _parameters(members["__init__"], cls) if "__init__" in members else ()
-    return Layer(methods, frozenset(parameters), frozenset(abilities))
+    made_from = _made_from(members.get("forward"))
+    return Layer(methods, frozenset(parameters), frozenset(abilities), frozenset(made_from))
+
+
+def _made_from(forward: ast.AST | None) -> Iterator[tuple[str, str]]:
+    for node in ast.walk(forward) if forward else ():
+        match node:
+            case ast.Call(
+                func=ast.Name(id="Stock"), args=[], keywords=[ast.keyword("code", table)]
+            ):
+                with suppress(ValueError, AttributeError):
+                    marks = ast.literal_eval(table).items()
+                    yield from ((path, mark.partition(" ")[0]) for path, mark in marks)
 
 
 def _members(

@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Literal
 
 from ..checks.report import Report
-from ..core.card import find_snippet
+from ..core.card import find_snippet, plain_snippets
 from ..core.errors import KernelgenError
 from ..hub.failures import Conflict, HubError
 from ..hub.names import MAIN, README, branch_of, variant_of, versions_among
@@ -99,7 +99,7 @@ def publish(found: Preflight, report: Report) -> Push:
         kept_variants=found.kept,
         removed_variants=found.removed,
         main_readme=main_readme,
-        snippet=find_snippet(readme.decode()),
+        snippet=find_snippet(text := readme.decode()) or "\n".join(plain_snippets(text)) or None,
     )
 
 

@@ -87,8 +87,12 @@ FUNCTION = {
             return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + EPS)
 
 
-        def Model(x, w, mask, scale=EPS * 1e6):
-            h = helpers.swish(normed(x) @ w) * scale
+        def ranked(x):
+            return x.sort(-1).values + EPS
+
+
+        def fused(x, w, mask, scale=EPS * 1e6):
+            h = helpers.swish(ranked(helpers.project(normed, x) @ w)) * scale
             return h.masked_fill(mask, 0.0) + 1
         """,
         inputs="[torch.randn(512, 4096), torch.randn(4096, 1024), torch.rand(512, 1024) > 0.5]",

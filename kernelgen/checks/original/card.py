@@ -16,8 +16,6 @@ def run(subject: Subject) -> str:
     project = subject.package.project
     layers = [kernel.layer for kernel in project.kernels] if project else []
     problems = [f"No snippet loads {layer}." for layer in layers if layer not in shown]
-    if len({ast.unparse(argument) for call in calls for argument in call.args[:1]}) > 1:
-        problems.append("The snippets name different repos.")
     if not all("trust_remote_code=True" in ast.unparse(call) for call in calls):
         problems.append("A snippet lacks trust_remote_code=True, so the loader refuses it.")
     fail_on(problems, "an edit of a snippet in the card.")

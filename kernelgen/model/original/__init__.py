@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from ...compat.torch import version_of
 from ...core.commands import short_path
 from ...core.errors import KernelgenError, Refused, UsageError, one_line, suggest
-from ...core.origin import Origin
+from ...core.origin import ORIGINAL, Origin
 from ...core.project import Project
 from ..calls import Call
 from ..nested import map_tensors, tensors_in
 from ..quiet import own_randomness, quietly
 from .example import CPU, Example, called
-from .importing import Folders, is_installed, root_of
+from .importing import Folders, from_root, is_installed, is_own, root_of
 from .shrinking import Shrinker
 
 MOST_NUMBERS = 2**25  # in one tensor of an example that is run for a proof
@@ -133,11 +133,11 @@ def load_original(origin: Origin, folder: Path) -> Original:
     file, example_file = (origin.path(name, folder) for name in (origin.file, origin.example))
     dotted = origin.module
     if file and is_installed(file):
-        dotted, file = ".".join(file.relative_to(root_of(file)).with_suffix("").parts), None
+        dotted, file = ".".join(from_root(file).with_suffix("").parts), None
     roots = [root_of(file) if file else folder, *([root_of(example_file)] if example_file else [])]
     folders = Folders(roots, [folder])
-    names = [path and folders.relative(path).as_posix() for path in (file, example_file)]
-    if names[1] and any((root / names[1]).is_file() for root in set(roots) - {roots[1]}):
+    names = [path and from_root(path).as_posix() for path in (file, example_file)]
+    if names[1] and roots[0] != roots[1] and (roots[0] / names[1]).is_file():
         raise UsageError(f"There are two files named {names[1]}.", "Rename the example's.")
 
     with _explained(f"Can't import {origin.place}", folders):
@@ -198,16 +198,17 @@ def _explained(what: str, folders: Folders) -> Iterator[None]:
     except KernelgenError:
         raise
     except (Exception, SystemExit) as error:
-        theirs = {folders.all[0] / name for name in folders.imported()}
-        frames = [
-            f"{short_path(path)}:{frame.lineno}"
-            for frame in traceback.extract_tb(error.__traceback__)
-            if (path := Path(frame.filename)) in theirs or path.parent in folders.first
+        places = [
+            f", at {short_path(Path(frame.f_code.co_filename))}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if is_own(frame.f_globals.get("__name__"))
         ]
-        problem = one_line(error).replace(f"{folders.name}.", "")
+        problem = one_line(error).replace(f"{folders.name}.", "") + "".join(places[-1:])
         fix = "Fix that, and try again."
         if isinstance(error, SystemExit):
             fix = 'Put what it runs as a script under `if __name__ == "__main__":`.'
-        raise UsageError(
-            f"{what} ({problem}{f', at {frames[-1]}' if frames else ''}).", fix
-        ) from error
+        elif isinstance(error, OSError) and folders.first[0].parent.name == ORIGINAL:
+            fix = (
+                "A project keeps only the Python files that the code imports. Let it need no other."
+            )
+        raise UsageError(f"{what} ({problem}).", fix) from error

@@ -3,6 +3,7 @@
 import builtins
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -23,12 +24,13 @@ class Folders:
     """
 
     def __init__(self, first: Sequence[Path], last: Sequence[Path] = ()) -> None:
-        self.first, self.all = first, [*dict.fromkeys([*first, *last])]
-        self.name = f"{_PREFIX}{next(_numbers)}"
+        self.first, self.all = list(first), [*dict.fromkeys([*first, *last])]
+        self.name, self._path_before = f"{_PREFIX}{next(_numbers)}", Counter(sys.path)
         package = module_from_spec(ModuleSpec(self.name, None, is_package=True))
         package.__path__ = [str(folder) for folder in self.all]
         vars(package)["builtins"] = {**vars(builtins), "__import__": self._import}
         sys.modules[self.name] = package
+        PathFinder.invalidate_caches()  # a file may be newer than its folder's listing
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
 
@@ -36,33 +38,48 @@ class Folders:
         return import_module(f"{self.name}.{dotted}" if self._holds(dotted) else dotted)
 
     def file(self, path: Path) -> ModuleType:
-        parts = self.relative(path).with_suffix("").parts
+        parts = from_root(path).with_suffix("").parts
         if not any("." in part for part in parts):
             return import_module(".".join([self.name, *parts]).removesuffix(".__init__"))
-        name = f"{self.name}.{path.stem.replace('.', '_')}"
+        name = ".".join([self.name, *(part.replace(".", "_") for part in parts)])
         spec = spec_from_file_location(name, path, loader=_Loader(name, str(path)))
         assert spec and spec.loader
         sys.modules[name] = module = module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
 
-    def relative(self, path: Path) -> Path:
-        return next(path.relative_to(root) for root in self.all if path.is_relative_to(root))
-
     def imported(self) -> dict[str, bytes]:
         """The files that have been imported so far, by their paths in one folder."""
-        ours = [m for name, m in list(sys.modules.items()) if name.startswith(f"{self.name}.")]
-        paths = [Path(file) for module in ours if (file := getattr(module, "__file__", None))]
-        return {self.relative(path).as_posix(): path.read_bytes() for path in paths}
+        files = {}
+        for name, module in list(sys.modules.items()):
+            if name.startswith(f"{self.name}.") and (file := vars(module).get("__file__")):
+                folders = str(module.__package__).split(".")[1:]
+                files["/".join([*folders, Path(file).name])] = Path(file).read_bytes()
+        return files
 
     def _holds(self, dotted: str) -> bool:
+        self._follow_sys_path()
         top = dotted.partition(".")[0]
-        if any(
-            (f / f"{top}.py").is_file() or (f / top / "__init__.py").is_file() for f in self.first
-        ):
+        if top in sys.builtin_module_names:
+            return False
+        near = PathFinder.find_spec(top, [str(folder) for folder in self.first])
+        if near and near.origin:  # not a bare folder, which any installed module comes before
             return True
-        is_here = any((f / f"{top}.py").is_file() or (f / top).is_dir() for f in self.all)
-        return is_here and top not in sys.modules and find_spec(top) is None
+        if (here := PathFinder.find_spec(top, [str(folder) for folder in self.all])) is None:
+            return False
+        installed = (
+            getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
+        )
+        places = {spec.origin and Path(spec.origin).resolve() for spec in (installed or here, here)}
+        return len(places) == 1
+
+    def _follow_sys_path(self) -> None:
+        """A script may add the folder of its neighbours there."""
+        for entry in Counter(sys.path) - self._path_before:
+            folder = Path(entry).resolve()
+            if folder not in self.all and not folder.is_relative_to(sys.prefix):
+                self.all.append(folder)
+                sys.modules[self.name].__path__.append(str(folder))  # type: ignore[attr-defined]
 
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -83,6 +100,10 @@ def root_of(file: Path) -> Path:
     return next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
 
 
+def from_root(file: Path) -> Path:
+    return file.relative_to(root_of(file))
+
+
 def is_installed(file: Path) -> bool:
     return root_of(file) in {Path(sysconfig.get_path(n)).resolve() for n in ("purelib", "platlib")}
 
@@ -101,7 +122,6 @@ class _Finder:
     def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if not is_own(name):
             return None
-        PathFinder.invalidate_caches()  # a file may be newer than the folder's listing
         spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)

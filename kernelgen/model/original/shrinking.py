@@ -18,9 +18,8 @@ AFFORDABLE = 2**16
 LARGEST_SETTING = 8  # a smaller argument is more likely an axis, a stride or a window than a size
 MOST_WEIGHTS = 2**28  # in one tensor. A check holds several copies of it, some in float64
 MOST_STEPS = 2000
-_ROWS = 3
-_AIMS = {1: 601, 2: 83, 3: 21, 4: 11}  # for each size, by the largest rank among the inputs
-_SMALLEST_AIM = 5
+# For the rows and for each other size, by the largest rank among the inputs.
+_AIMS = {1: (13, 601), 2: (13, 83), 3: (3, 21), 4: (3, 11), 5: (3, 5)}
 
 
 class _Aim(NamedTuple):
@@ -109,7 +108,7 @@ class Shrinker:
         """The example's own sizes, with the first one set apart if nothing else depends on it."""
         rows = self.shapes[0][0] if self.shapes and len(self.shapes[0]) > 1 else 0
         apart = Sizes(rows=(rows, rows))
-        return apart if rows and self.outline(apart.with_rows(_ROWS + (rows == _ROWS))) else Sizes()
+        return apart if rows and self.outline(apart.with_rows(3 + (rows == 3))) else Sizes()
 
     @cached_property
     def variable(self) -> list[int]:
@@ -126,9 +125,9 @@ class Shrinker:
         start = self.free_rows
         if self.full.largest <= SMALL:
             return start
-        if start.rows and start.rows[0] > _ROWS:
-            start = start.with_rows(_ROWS)
-        aim = _AIMS.get(max(map(len, self.shapes), default=1), _SMALLEST_AIM)
+        rows, aim = _AIMS[min(max([1, *map(len, self.shapes)]), max(_AIMS))]
+        if start.rows and start.rows[0] > rows and self._fits(start.with_rows(rows)):
+            start = start.with_rows(rows)
         roomy = self._shrunk(start, _Aim(aim))
         if self._largest(roomy) <= AFFORDABLE:
             return roomy
@@ -157,9 +156,8 @@ class Shrinker:
         targets = list(self._smaller(size, aim, sizes))
         yield from ({size: target} for target in targets)
         for target, power in product(targets[:3], (1, 2, 3)):
-            multiples = {
-                n: n // size**power * target**power for n in larger if n % size**power == 0
-            }
+            parts = {n: divmod(sizes.of(n), size**power) for n in larger}
+            multiples = {n: times * target**power for n, (times, rest) in parts.items() if not rest}
             shifted = {n: n - size + target for n in larger if n - size <= LARGEST_SETTING}
             for followers in (multiples, shifted if power == 1 else {}):
                 yield from ({size: target, old: new} for old, new in followers.items())
