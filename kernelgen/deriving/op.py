@@ -193,7 +193,7 @@ def _conditions(program: Program, optional: set[str], any_rank: bool) -> list[st
     if program.reduces and program.recording.steps & {"batch_norm", "instance_norm"}:
         found.append(f"{program.reduced_size} > 1")  # or else PyTorch raises an error
     if program.pooled:
-        found.append(f"math.prod({program.unpooled_sizes}) < 2**31")
+        found.append(f"math.prod({x}.shape[{program.pooled_dims[0]}:]) < 2**31")
     return [
         f"({name} is None or {test})" if (name := test.partition(".")[0]) in optional else test
         for test in found

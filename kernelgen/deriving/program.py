@@ -289,12 +289,10 @@ class Program:
         return tidied(self._product(tuple(sorted(self.reduced))))
 
     @property
-    def unpooled_sizes(self) -> str:
+    def pooled_dims(self) -> list[int]:
+        """The main input's, counted from its end."""
         dims = self.main.dims or ()
-        places = [
-            place for place, dim in enumerate(dims, -len(dims)) if self.taps.intersection(dim)
-        ]
-        return f"({''.join(f'{self.main.name}.shape[{place}], ' for place in places)})"
+        return [place for place, dim in enumerate(dims, -len(dims)) if self.taps.intersection(dim)]
 
     def size_assignments(self) -> list[str]:
         """The first span takes whatever the others leave, as it covers any leading dimensions."""
@@ -302,7 +300,10 @@ class Program:
         first = next((s for s in self.spans if s.axes and s.axes != self.pooled), None)
         others = [span for span in self.spans if span is not first]
         lines = [f"{span.size} = {self.size_of(span)}" for span in others]
-        lines += [f"unpooled_sizes = {self.unpooled_sizes}"] * bool(self.pooled)
+        if self.pooled:
+            lines.append(
+                f"unpooled_sizes = {''.join(f'{x}.shape[{d}], ' for d in self.pooled_dims)}"
+            )
         sizes = [
             "math.prod(unpooled_sizes)" if s.axes == self.pooled else s.size
             for s in others

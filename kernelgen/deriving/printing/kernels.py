@@ -218,10 +218,17 @@ class KernelPrinter:
             return []
         (span,) = (span for span in program.spans if span.axes == program.pooled)
         rank = len(program.pooled)
-        sizes = ["1"] * (3 - rank) + [f"unpooled_{index}" for index in range(rank)]
-        window = map(str, (1,) * (3 - rank) + program.window)
-        arguments = ", ".join([span.index, "tap", *sizes[1:], *window])
-        return [f"unpooled = pool_windows.positions({arguments})"]
+        *_, height, length = ["1", *(f"unpooled_{index}" for index in range(rank))]
+        step = [self._size(s) for s in program.spans if s.axes > span.axes]
+        steps = [" * ".join(s) or "1" for s in ([height, length, *step], [length, *step], step)]
+        return [
+            f"unpooled = pool_windows.corners({span.index}, {height}, {length}, {self._window})",
+            f"tap_strides = {', '.join(['0'] * (3 - rank) + steps[-rank:])}",
+        ]
+
+    @property
+    def _window(self) -> tuple[int, ...]:
+        return (1, 1, *self.program.window)[-3:]
 
     def _shared_row(self) -> list[str]:
         """Rows are numbered so that those which are reduced together are neighbours."""
@@ -269,8 +276,6 @@ class KernelPrinter:
         elif indices:
             pointer += f" + {self._offset(indices)}"
         rows, columns = self._has(port, self.row), self._has(port, self.col)
-        if self.program.is_tapped(port):
-            return pointer, "mask & in_window"
         if port in self.program.outputs and not (rows or gradient):  # each row has the same value
             return f"{pointer} + 0 * row", "row < rows"
         if rows and (columns or not self.col):
@@ -280,11 +285,16 @@ class KernelPrinter:
     def _load(self, port: Port, gradient: bool = False) -> str:
         pointer, mask = self._access(port, gradient)
         load = f"tl.load({pointer}, {mask}, other=0)" if mask else f"tl.load({pointer})"
+        if self.program.is_tapped(port):
+            load = f"pool_windows.load({pointer}, mask, tap_strides, {self._window})"
         converted = f"{load} != 0" if port.node.op is FLAG else f"{load}.to(tl.float32)"
         return f"{'d_' * gradient}{port.name} = {converted}"
 
     def _store(self, port: Port, value: str, gradient: bool = False) -> str:
         pointer, mask = self._access(port, gradient)
+        if self.program.is_tapped(port):
+            window = f"tap_strides, {self._window}, in_window"
+            return f"pool_windows.store({pointer}, {value}, mask, {window})"
         return f"tl.store({', '.join(filter(None, [pointer, value, mask]))})"
 
     @cached_property
@@ -295,8 +305,10 @@ class KernelPrinter:
         columns += [f"d_{port.name}" for port in program.outputs if self._has(port, self.col)]
         return NodeAxes(columns, [port.name for port in program.inputs if program.is_tapped(port)])
 
-    def _expressions(self, variant: Program, scalars: Scalars, schedule: Schedule) -> Expressions:
-        slots = schedule.slots(self._axes) if self.in_passes else None
+    def _expressions(
+        self, variant: Program, scalars: Scalars, schedule: Schedule, results: list[Node]
+    ) -> Expressions:
+        slots = schedule.slots(self._axes, results) if self.in_passes else None
         width = "count" if self.in_passes else self.width
         return Expressions(variant.recording, scalars, slots=slots, rounds=True, width=width)
 
@@ -322,7 +334,8 @@ class KernelPrinter:
         return sorted(ports, key=lambda port: any(port.name in key for key in self.variants))
 
     def _forward_body(self, variant: Program, scalars: Scalars, schedule: Schedule) -> list[str]:
-        printed, results = self._expressions(variant, scalars, schedule), []
+        outputs = [port.node for port in variant.outputs]
+        printed, results = self._expressions(variant, scalars, schedule, outputs), []
         for port, own in zip(self.program.outputs, variant.outputs, strict=True):
             stored_as_is = own.node.op is ROUND and own.node.detail == own.dtype
             results.append(printed(own.node.args[0] if stored_as_is else own.node))
@@ -337,7 +350,6 @@ class KernelPrinter:
     ) -> tuple[list[str], list[str], list[str]]:
         """What a program does before its rows, for each tile of them, and after them."""
         program, axes = self.program, self._axes
-        printed = self._expressions(variant, scalars, schedule)
         ports = [port for port in program.differentiable if port.name not in absent]
         seeds = [
             (
@@ -354,6 +366,7 @@ class KernelPrinter:
             return axes.has_columns(value) if holds_rows else not axes.is_reduced(value)
 
         gradients = differentiate(seeds, [port.node for port in ports], has_columns, axes.has_taps)
+        printed = self._expressions(variant, scalars, schedule, [gradients[p.node] for p in ports])
         results = printed.gradients(
             [own.node for own in variant.outputs], gradients, [port.node for port in ports]
         )

@@ -1,9 +1,10 @@
 """Which values span which axes of a tile, and in which launch each reduction can be done."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 
+from ..code import in_order
 from ..trace.pools import POOLS
 from ..trace.reductions import FIRST, REDUCTIONS
 from ..trace.values import FLAG, INPUT, SUM, Node, Primitive
@@ -40,8 +41,8 @@ class Schedule:
     def __init__(self) -> None:
         self._numbers: dict[tuple[str, int, int], int] = {}  # by kind, pass and place among those
 
-    def slots(self, axes: NodeAxes) -> "Slots":
-        return Slots(self._numbers, axes)
+    def slots(self, axes: NodeAxes, results: Iterable[Node]) -> "Slots":
+        return Slots(self._numbers, axes, set(in_order(results, lambda node: node.args)))
 
     @property
     def reductions(self) -> list[tuple[str, int]]:
@@ -52,13 +53,16 @@ class Schedule:
 class Slots:
     """One variant's use of a schedule."""
 
-    def __init__(self, numbers: dict[tuple[str, int, int], int], axes: NodeAxes) -> None:
-        self._numbers, self._axes, self._taken = numbers, axes, Counter[tuple[str, int]]()
+    def __init__(
+        self, numbers: dict[tuple[str, int, int], int], axes: NodeAxes, needed: set[Node]
+    ) -> None:
+        self._numbers, self._axes, self._needed = numbers, axes, needed
+        self._taken = Counter[tuple[str, int]]()
         self._passes_before = cache(self._passes)
 
     def take(self, node: Node) -> tuple[str, tuple[Node, ...]] | None:
         """For a reduction, the template of its call, and the operands."""
-        if not (form := self._form(node)):
+        if node not in self._needed or not (form := self._form(node)):
             return None
         function, kind, operands = form
         key = kind, self._passes_before(operands[0])

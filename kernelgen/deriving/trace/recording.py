@@ -25,7 +25,7 @@ RESERVED = frozenset(
     format gradient gradients grid group groups in_row in_window index inputs kernel mask math maths
     needs_grad nn offset opaque output outputs parts_for pool_windows program promoted reference
     results row row_block row_blocks row_parts row_repeats row_stride rows run scratch self source
-    split split_rows splits start take_turn tap tap_mask tap_offset tensor tensors this_row tl torch
+    split split_rows splits start take_turn tap tap_strides tensor tensors this_row tl torch
     total_of track_statistics triton tuning unpooled unpooled_sizes use_kernel width
     """.split()  # noqa: SIM905
 )

@@ -9,22 +9,81 @@ from torch import Tensor
 
 
 @triton.jit
-def positions(
-    window: tl.tensor,
-    tap: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    DEEP: tl.constexpr,
-    HIGH: tl.constexpr,
-    LONG: tl.constexpr,
-) -> tl.tensor:
-    """Where each tap of each window is, in a dense [depth, height, length]."""
+def corners(window: tl.tensor, height: tl.tensor, length: tl.tensor, SHAPE: tl.tuple) -> tl.tensor:
+    """Where each window starts, in a dense [depth, height, length]."""
     window = window.to(tl.int32)  # 64-bit divisions are slow
-    across, down = length // LONG, height // HIGH
-    x, window = window % across * LONG + tap % LONG, window // across
-    y, window = window % down * HIGH + tap // LONG % HIGH, window // down
-    z = window * DEEP + tap // (LONG * HIGH)
+    down, across = height // SHAPE[1], length // SHAPE[2]
+    x, window = window % across * SHAPE[2], window // across
+    y, z = window % down * SHAPE[1], window // down * SHAPE[0]
     return ((z * height + y) * length + x).to(tl.int64)
+
+
+@triton.jit
+def load(corner_ptr: tl.tensor, mask: tl.tensor, strides: tl.tuple, SHAPE: tl.tuple) -> tl.tensor:
+    """One load for each tap. With one for all, Triton would deal a window out among threads."""
+    taps = _load(corner_ptr, mask, strides, SHAPE, 0, 1)
+    return tl.permute(
+        tl.reshape(taps, (mask.shape[0], mask.shape[1], taps.numel // mask.numel)), (2, 0, 1)
+    )
+
+
+@triton.jit
+def _load(
+    corner_ptr: tl.tensor,
+    mask: tl.tensor,
+    strides: tl.tuple,
+    SHAPE: tl.tuple,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """Every `STEP`th tap, as [rows, columns, 2, 2, ...]."""
+    if STEP < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+        even = _load(corner_ptr, mask, strides, SHAPE, FIRST, 2 * STEP)
+        taps = tl.join(even, _load(corner_ptr, mask, strides, SHAPE, FIRST + STEP, 2 * STEP))
+    elif FIRST < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+        taps = tl.load(corner_ptr + _distance(strides, SHAPE, FIRST), mask, other=0)
+    else:
+        taps = tl.zeros(mask.shape, corner_ptr.dtype.element_ty)
+    return taps
+
+
+@triton.jit
+def store(
+    corner_ptr: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    strides: tl.tuple,
+    SHAPE: tl.tuple,
+    in_window: tl.tensor,
+) -> None:
+    taps = tl.permute(tl.where(in_window & mask, values, 0.0), (1, 2, 0))
+    _store(corner_ptr, taps, mask, strides, SHAPE, 0, 1)
+
+
+@triton.jit
+def _store(
+    corner_ptr: tl.tensor,
+    taps: tl.tensor,
+    mask: tl.tensor,
+    strides: tl.tuple,
+    SHAPE: tl.tuple,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    if STEP < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+        even, odd = tl.split(
+            tl.reshape(taps, (mask.shape[0], mask.shape[1], taps.shape[2] // 2, 2))
+        )
+        _store(corner_ptr, even, mask, strides, SHAPE, FIRST, 2 * STEP)
+        _store(corner_ptr, odd, mask, strides, SHAPE, FIRST + STEP, 2 * STEP)
+    elif FIRST < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+        tl.store(corner_ptr + _distance(strides, SHAPE, FIRST), tl.reshape(taps, mask.shape), mask)
+
+
+@triton.jit
+def _distance(strides: tl.tuple, SHAPE: tl.tuple, TAP: tl.constexpr) -> tl.tensor:
+    z = TAP // (SHAPE[1] * SHAPE[2]) * strides[0]
+    return z + TAP // SHAPE[2] % SHAPE[1] * strides[1] + TAP % SHAPE[2] * strides[2]
 
 
 @triton.jit

@@ -7,13 +7,14 @@ import torch
 import triton
 from torch import Tensor
 
-from .launch import Launch, cdiv, is_hopper, processor_count
+from .card_table import every, tuned
+from .launch import Launch, cdiv, is_hopper, processor_count, shared_bytes
 from .partial_sums import new_parts, totals
 
 WARP_COLS = 256  # what one warp loads at once, in 16 bits
 CROSSED_ROWS = 32  # a cache line of float32
 SHORT_LOOP = 16  # one program does so many tiles sooner than a second launch could add up parts
-SHARED_BYTES = 200 * 1024  # that a pipeline may take on Hopper
+SPARE_BYTES = 27 * 1024  # of shared memory, that a pipeline has to leave
 
 
 class Tuning(NamedTuple):
@@ -29,6 +30,22 @@ class Grid(NamedTuple):
     programs: int
     splits: int  # how many programs divide the rows among them
     col_blocks: int  # and the columns
+
+
+def _other_tunings(tuning: Tuning, **_: Any) -> list[Tuning]:
+    found = every(elements=(1024, 2048, 4096, 8192, 16384), warps=(2, 4, 8, 16))
+    tiles = [tuning._replace(**t) for t in found if 256 <= t["elements"] // t["warps"] <= 2048]
+    if tuning.stages == 1:
+        return tiles
+    loops = every(programs_per_sm=(2, 6), stages=(1, tuning.stages))
+    return [t._replace(**loop) for t in tiles if t.warps in (4, 8) for loop in loops]
+
+
+@tuned(_other_tunings, near=["rows", "width", "others"])
+def tuning_for(
+    kernel: str, tuning: Tuning, rows: int, width: int, others: int, device: int
+) -> Tuning:
+    return tuning if device >= 0 and is_hopper(device) else tuning._replace(stages=1)
 
 
 class Tiling:
@@ -62,8 +79,12 @@ class Tiling:
 
     def _grid(self, rows: int, width: int = 1, others: int = 1, device: int = -1) -> Grid:
         """`others` counts the positions along any further axes, such as groups or channels."""
-        elements, warps, programs_per_sm, stages = self.tuning
-        elements, cols = max(1, elements // self.taps), triton.next_power_of_2(width)
+        tuning = tuning_for(self.kernel.fn.__name__, self.tuning, rows, width, others, device)
+        elements, warps, programs_per_sm, stages = tuning
+        elements, cols = (
+            max(elements // self.taps, min(elements, 32 * warps)),
+            triton.next_power_of_2(width),
+        )
         least_rows = self.least_rows(rows)
         if not self.whole_rows:
             cols = min(cols, max(1, elements // least_rows))
@@ -76,9 +97,7 @@ class Tiling:
             elements, warps = max(elements // share, cols), warps // share
             programs_per_sm = programs_per_sm * share * 3 // 4  # fewer fit in the registers
         pipeline_bytes = (stages - 1) * self.loads * self.taps * elements * 4
-        if stages > 1 and not (
-            device >= 0 and is_hopper(device) and pipeline_bytes <= SHARED_BYTES
-        ):
+        if stages > 1 and (device < 0 or pipeline_bytes > shared_bytes(device) - SPARE_BYTES):
             stages = 1
         settings = {
             "WIDTH": width,
