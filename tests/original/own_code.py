@@ -56,7 +56,6 @@ BLOCK = {
             def __init__(self, width, groups):
                 super().__init__()
                 self.proj = nn.Linear(width, width)
-                self.norm = nn.BatchNorm1d(width)
                 self.drop = nn.Dropout(0.5)
                 self.scale = Scale(width)
                 self.register_buffer("floor", torch.linspace(-1, 0, width))
@@ -65,7 +64,7 @@ BLOCK = {
                 return swish(x) * y
 
             def forward(self, x, y, *, gain=1.0):
-                h = self.drop(self.norm(project(self.proj, x)))
+                h = self.drop(project(self.proj, x))
                 h = self.scale(self.gate(h, y)) * gain + SHIFT
                 return torch.maximum(h, self.floor), x
         """,
@@ -167,6 +166,19 @@ VARIED = {
                 super().__init__(nn.Linear(width, width), nn.LayerNorm(width), nn.SiLU())
         """,
         init="{'width': 16}",
+    ),
+    "a batch norm": source(
+        """
+        class Model(nn.Module):
+            def __init__(self, width):
+                super().__init__()
+                self.norm, self.drop = nn.BatchNorm1d(width), nn.Dropout(0.5)
+
+            def forward(self, x):
+                return self.drop(self.norm(x).relu())
+        """,
+        init="[16]",
+        inputs="[torch.rand(8, 16)]",
     ),
     "a dict of results": source(
         """

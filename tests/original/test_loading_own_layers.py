@@ -37,7 +37,7 @@ def assert_as_its_class(module, call=None):
     torch.manual_seed(0)
     wanted = stock(x, y, gain=3.0)
     torch.manual_seed(0)
-    torch.testing.assert_close((call or module)(x, y, gain=3.0), wanted)
+    torch.testing.assert_close((module if call is None else call)(x, y, gain=3.0), wanted)
     torch.testing.assert_close(module.state_dict(), stock.state_dict())
 
 

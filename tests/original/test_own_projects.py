@@ -19,7 +19,6 @@ from kernelgen.publishing.interface import read_interface
 pytestmark = pytest.mark.thorough
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-QUICK = ["rules", "imports", "card", "model", "forward", "backward"]
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def test_the_original_is_the_oracle_and_update_follows_it(project):
     edit(project / "original/Fast/helpers.py", "torch.sigmoid", "torch.tanh")
     assert "has changed" in "".join(failed(kernelgen.check(project, only=["kernel-ran"])).values())
     updated = kernelgen.update(project)
-    assert updated.ok and not updated.same_version
+    assert (updated.fault, updated.conflicts, updated.same_version) == (None, (), False)
     assert "another gate.swish" in next(breaks(before, interface()))
     assert failed(kernelgen.check(project, only=["kernel-ran", "forward"])) == {}
 
@@ -95,7 +94,15 @@ def test_a_fault_where_the_example_has_no_values_is_found(tmp_path):
     assert "forward" in failed(kernelgen.check(root, only=["forward"]))
 
 
-IN_CI = {"super", "a sequential child", "a dict of results", "in place", "noise", "a logarithm"}
+IN_CI = {
+    "super",
+    "a batch norm",
+    "a sequential child",
+    "a dict of results",
+    "in place",
+    "noise",
+    "a logarithm",
+}
 
 
 @pytest.mark.parametrize(
@@ -106,9 +113,10 @@ def test_varied_code_gets_a_kernel(name, tmp_path):
     assert open_project(root).kernels[0].recipe == (
         "custom" if name == "no gradient" else "derived"
     )
-    report = kernelgen.check(root, only=["kernel-ran", "backward"] if name in IN_CI else ())
+    report = kernelgen.check(root, only=["model", "coverage"] if name in IN_CI else ())
     assert failed(report) == {}
-    assert "kernel-ran" in {result.name for result in report.with_status("passed")}
+    proved = {"kernel-ran", "train", *["coverage"] * (name != "no gradient")}
+    assert proved <= {result.name for result in report.with_status("passed")}
 
 
 @pytest.mark.parametrize("options", [{"blank": True}, {"backend": "cuda"}], ids=["blank", "cuda"])

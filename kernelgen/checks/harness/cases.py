@@ -79,5 +79,8 @@ def _affordable(pair: Pair, case: LayerCase) -> LayerCase:
 
 def one_for_each_layer(pairs: Sequence[Pair]) -> list[Pair]:
     """A class that holds other children in some places, as a hybrid's block does, counts twice."""
-    kinds = {(pair.site.use, *map(type, pair.stock.modules())): pair for pair in reversed(pairs)}
+    kinds = {
+        (pair.site.use, *((type(part), part.training) for part in pair.stock.modules())): pair
+        for pair in reversed(pairs)
+    }
     return list(kinds.values())

@@ -45,7 +45,8 @@ class ExamplePair(Pair):
 
     @property
     def label(self) -> str:
-        return self.site.use.layer + f" at {self.note}" * bool(self.note)
+        trains = any(part.training for part in self.stock.modules())
+        return self.site.use.layer + " in train()" * trains + f" at {self.note}" * bool(self.note)
 
     @property
     def has_backward(self) -> bool:
@@ -87,7 +88,7 @@ class ExampleSubject(Subject):
 
     @shared
     def pairs(self) -> list[Pair]:  # type: ignore[override]
-        return [self.pair(use, o.shrinker.small) for use, o in self.originals.items()]
+        return [p for use, o in self.originals.items() for p in self._pairs(use, o.shrinker.small)]
 
     @property
     def true_pairs(self) -> list[Pair]:
@@ -103,7 +104,7 @@ class ExampleSubject(Subject):
         for use, by_name in self.true.items():
             for name, sizes in by_name.items():
                 if sizes is not None:
-                    yield self.pair(use, sizes, f"the example's {name or 'sizes'}")
+                    yield from self._pairs(use, sizes, f"the example's {name or 'sizes'}")
 
     def at_awkward_sizes(self) -> Iterator[Pair]:
         """Each size in turn takes each value, or the nearest that the code allows."""
@@ -112,7 +113,7 @@ class ExampleSubject(Subject):
             for aim, size in product(AWKWARD, original.shrinker.variable):
                 if sizes := original.shrinker.near(size, aim, most):
                     with suppress(StockFailed):
-                        yield self.pair(use, sizes, f"{sizes.of(size)} in place of {size}")
+                        yield from self._pairs(use, sizes, f"{sizes.of(size)} in place of {size}")
 
     @shared
     def _spreadable(self) -> dict[Use, set[int]]:
@@ -129,6 +130,15 @@ class ExampleSubject(Subject):
     def kernel(self, use: Use, stock: torch.nn.Module) -> torch.nn.Module:
         with failing_as(_NOT_BOUND, self.package):
             return with_kernels(self.loadable, copy.deepcopy(stock), use.layer)
+
+    def _pairs(self, use: Use, sizes: Sizes, note: str = "") -> Iterator[Pair]:
+        """A batch norm has other kernels in `train()`. Dropout stays off, and `train` tries it."""
+        yield (pair := self.pair(use, sizes, note))
+        if _norms_with_statistics(pair.stock):
+            stock, kernel = copy.deepcopy((pair.stock, pair.kernel))
+            for norm in (*_norms_with_statistics(stock), *_norms_with_statistics(kernel)):
+                norm.train()
+            yield replace(pair, stock=stock, kernel=kernel)
 
     def pair(self, use: Use, sizes: Sizes, note: str = "") -> ExamplePair:
         """With a `note`, the sizes are kept as they are for every case."""
@@ -162,6 +172,10 @@ class ExampleSubject(Subject):
                     stock = spread(stock, self._spreadable[use], seed)
                 break
         return stock.args, stock.kwargs
+
+
+def _norms_with_statistics(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [part for part in module.modules() if getattr(part, "track_running_stats", False)]
 
 
 def _fewer(rows: int) -> Iterator[int]:

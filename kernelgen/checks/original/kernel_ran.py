@@ -4,9 +4,10 @@ from ..harness.cases import LayerCase
 from ..harness.examples import ExampleSubject
 from ..harness.launched import launched_by
 from ..harness.layer_trial import Trial
-from ..harness.verdict import Failed, Skipped, some
+from ..harness.verdict import Skipped, fail_on, some
 
-_FALLS_BACK = "Running PyTorch code"
+_ON_THE_EXAMPLE = ("mapping", "kernel-ran")
+_CAUSE = "a condition takes the fall-back. If original/ has changed, run `kernelgen update`."
 
 
 def run(subject: ExampleSubject) -> str:
@@ -19,15 +20,12 @@ def run(subject: ExampleSubject) -> str:
     for pair in pairs:
         if device_code := subject.device_code[pair.site.use]:
             launched |= (ran := launched_by(subject, Trial(pair, LayerCase()).launch))
+            # A package warns only once, and `mapping` has run the same example.
+            warned = [text for step, text in subject.warnings() if step.check in _ON_THE_EXAMPLE]
+            problems = [text for text in warned if text.startswith("Running PyTorch code")]
             if not device_code.is_among(ran):
-                warned = [text for _, text in subject.warnings() if _FALLS_BACK in text]
-                raise Failed(
-                    " ".join(
-                        [f"{pair.site.use.layer} launches none of its kernels.", *warned[-1:]]
-                    ),
-                    "a condition takes the fall-back. If the code in original/ has changed, run "
-                    "`kernelgen update`.",
-                )
+                problems.insert(0, f"{pair.site.use.layer} launches none of its kernels.")
+            fail_on(problems, _CAUSE)
     if not launched:
         return "Each layer is plain PyTorch, with no device code to launch."
     return f"Launched {some(sorted(launched))}."
