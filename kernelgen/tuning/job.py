@@ -26,6 +26,10 @@ class Trial(NamedTuple):
     answer: str  # in JSON
 
 
+# This tries many candidates at once. If it crashes, each is compiled in its own trial.
+COMPILING_AHEAD = Trial("", "")
+
+
 @dataclass(frozen=True)
 class Table:
     path: str  # in the package

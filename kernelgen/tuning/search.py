@@ -16,7 +16,7 @@ from ..compare.tensors import poisoned_memory
 from ..compare.tolerance import BFLOAT16_MODEL_LIMIT, bound, rms_bound, rms_error
 from ..core.processes import Send
 from .compilers import Compilers
-from .job import OutOfTime, Timed, Trial, Workload
+from .job import COMPILING_AHEAD, OutOfTime, Timed, Trial, Workload
 from .steering import Answers, Site, Steering
 from .stopwatch import Stopwatch
 
@@ -50,9 +50,8 @@ class Search:
                 self._compile_ahead(answers, lambda: workload.start()())
             self.steering.give({})
             self.call = workload.start()
-            by_rules = self._time({})
             self._settle({})
-            return Timed(workload.name, min(by_rules, self._time({})), self._time(decided))
+            return Timed(workload.name, self._time({}), self._time(decided))
 
     def _settle(self, held: Answers) -> None:
         """Decide each open site that is asked, while those in `held` have these answers."""
@@ -148,9 +147,14 @@ class Search:
         return self.stopwatch.eagerly(self.call, self.workload.first)
 
     def _compile_ahead(self, answers: Answers, call: Callable[[], Any] | None = None) -> None:
+        if COMPILING_AHEAD in self.crashed:
+            return
+        self.send(("trial", COMPILING_AHEAD))
         self.steering.give(answers)
         with self.compilers.ahead(), suppress(Exception):  # a true run meets the same error
             (call or self.call)()
+        self.stopwatch.wait()
+        self.send(("trial", None))
 
     @contextmanager
     def _trial(self, site: Site, candidate: str) -> Iterator[None]:

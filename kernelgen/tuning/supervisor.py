@@ -6,18 +6,18 @@ import re
 import tempfile
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..builder import build_into, refresh
 from ..builder.variant import read_sources
+from ..core.card import read_uses
 from ..core.errors import KernelgenError
 from ..core.files import write_files
 from ..core.processes import Child, ChildFailed, Send
-from ..core.project import Project
-from ..loading.package import Package, open_package
-from .job import Entry, Job, Table, Timed, Trial, Tuned
+from ..core.project import Project, read_text
+from ..loading.package import Package
+from .job import COMPILING_AHEAD, Entry, Job, Table, Timed, Trial, Tuned
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ def supervise(job: Job, budget: float) -> Tuned:
     project, watch = job.project, _Watch(job, budget)
     with tempfile.TemporaryDirectory() as scratch, closing(Child()) as child:
         # A build of its own, which stays as it is while the table grows.
-        package = replace(open_package(project.root), root=build_into(project, Path(scratch)).root)
+        root, card = build_into(project, Path(scratch)).root, read_text(project.card)
+        package = Package(root, read_uses(card), card, project)
         while watch.finished is None:
             watch.follow(child, package)
     table = job.table
@@ -58,27 +59,26 @@ class _Watch:
             if job.table is not None and time.time() > deadline:
                 self.finished = False
             elif self.trial is not None:
-                log.warning("Leaving out a setting that crashed: %s gave %s", *self.trial)
                 job.crashed.add(self.trial)
+                if self.trial != COMPILING_AHEAD:
+                    log.warning("Leaving out a setting of %s that crashed: %s", *self.trial)
             elif self.workload is not None:
-                self.on_timed(Timed(self.workload, failure=f"it crashed: {crash.last_lines(1)}"))
+                self.on_timed(Timed(self.workload, failure=_cause(crash)))
             elif job.done:  # it was loading the model in another format, say
-                self.on_timed(Timed("the rest", failure=crash.last_lines(1)))
+                self.on_timed(Timed("the rest", failure=_cause(crash)))
                 self.finished = True
             else:
                 raise KernelgenError(
-                    f"The model doesn't load with the kernels:\n{crash.last_lines(3)}",
+                    f"The model doesn't load with the kernels ({_cause(crash)}).",
                     "`kernelgen check` may say why.",
                 ) from crash
 
     def on_table(self, table: Table) -> None:
         self.job.table = table
-        log.info(
-            "Tuning %s on the %s, for up to %g s", self.job.project.name, table.card, self.budget
-        )
+        log.info("Tuning on the %s, for up to %g s", table.card, self.budget)
 
     def on_workload(self, name: str) -> None:
-        self.workload = name
+        self.workload, self.trial = name, None
 
     def on_trial(self, trial: Trial | None) -> None:
         self.trial = trial
@@ -100,6 +100,12 @@ class _Watch:
 
     def on_end(self, finished: bool) -> None:
         self.finished = finished
+
+
+def _cause(crash: ChildFailed) -> str:
+    errors = re.findall(r"^[\w.]+(?:Error|Exception): .*", crash.output, re.M)
+    ending = "it hung" if crash.timed_out else f"it crashed with exit code {crash.exit_code}"
+    return errors[-1][:300] if errors else ending
 
 
 def _search(send: Send, *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Attention for many tokens, forward and backward. It is for Hopper, whose tiles are large."""
+"""Attention for many tokens, forward and backward."""
 
 import torch
 from accuracy import DEVICE, HALF, assert_matches, random

@@ -23,9 +23,11 @@ launch = matmuls._row_plan((64,), (), 64, "silu", False, 1.0, 0.0).launch
 x = torch.empty(64, dtype=torch.half)
 arguments = x, None, None, x, x, *[None] * 11, 1e-6
 
-with closing(Compilers(package.__name__, Path(package.__file__).parent)) as compilers:
-    with patch.object(ASTSource, "make_ir", side_effect=AssertionError("It was compiled here.")):
-        with compilers.ahead():
-            assert launch.kernel[(1,)](*arguments, **launch.settings) is None
-        with compilers.awaited(lambda left: None):
-            print(launch.kernel.warmup(*arguments, grid=(1,), **launch.settings).name)
+with (
+    closing(Compilers(package.__name__, Path(package.__file__).parent)) as compilers,
+    patch.object(ASTSource, "make_ir", side_effect=AssertionError("It was compiled here.")),
+):
+    with compilers.ahead():
+        assert launch.kernel[(1,)](*arguments, **launch.settings) is None
+    with compilers.awaited(lambda left: None):
+        print(launch.kernel.warmup(*arguments, grid=(1,), **launch.settings).name)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from functools import partial
 
 import torch
@@ -10,6 +11,9 @@ from kernelgen.compat.triton import intercepting_launches, speed_up_interpreter
 from kernelgen.core.project import open_project
 from kernelgen.tuning.job import Job
 from kernelgen.tuning.supervisor import supervise
+
+
+FATAL_WARPS = 13  # a launch with so many ends the process, as a bad address would
 
 
 class CountingClock:
@@ -27,8 +31,9 @@ class CountingClock:
         programs = []
 
         def count(function, args, kwargs, run):
+            if kwargs.get("num_warps") == FATAL_WARPS:
+                os._exit(139)
             programs.append(math.prod(run.keywords["grid"]))
-            return run() if "RUNS" in kwargs else None
 
         with intercepting_launches(count):
             call()

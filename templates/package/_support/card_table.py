@@ -76,14 +76,14 @@ def look_up(rule: Rule, arguments: Arguments) -> Any:
 
 
 def _nearest(entries: Sequence[Entry], key: Arguments, near: Sequence[str]) -> Optional[Entry]:
-    """A size may be over half of an entry's. If no entry is as large, up to half more will do."""
+    """A size may be over half of an entry's. If no entry is as large, a quarter more will do."""
 
     def distance(entry: Entry) -> float:
         if any(entry["for"].get(name) != key[name] for name in key if name not in near):
             return math.inf
         sizes = [entry["for"].get(name) for name in near]
         ratios = [key[n] / s if type(s) is int and s else 0 for n, s in zip(near, sizes)]
-        return sum(math.inf if not 0.5 < r <= 1.5 else 1 - r if r <= 1 else r for r in ratios)
+        return sum(math.inf if not 0.5 < r <= 1.25 else 1 - r if r <= 1 else r for r in ratios)
 
     entry = min(entries, key=distance, default=None)
     return entry if entry and distance(entry) < math.inf else None

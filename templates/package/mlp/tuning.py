@@ -157,17 +157,21 @@ def _streaming_settings(
 
 
 def _many_candidates(rows: int, n: int, k: int, device: int) -> list[bool]:
+    """Its launch takes the host long, which a smaller matmul wouldn't hide."""
     can_run = nvidia_arch(device) >= 90 and shared_bytes(device) >= MANY_BYTES
-    return [True] if can_run and n % 8 == k % 8 == 0 and rows >= 512 else []
+    return [True] if can_run and _has_full_waves(rows, n, k, device) else []
 
 
 @functools.lru_cache(maxsize=4096)
 @tuned(_many_candidates, near=["rows"])
 def fills_the_card(rows: int, n: int, k: int, device: int) -> bool:
+    """Whether `project_many` takes this gated matmul."""
+    return (INTERPRETED or is_hopper(device)) and _has_full_waves(rows, n, k, device)
+
+
+def _has_full_waves(rows: int, n: int, k: int, device: int) -> bool:
     """Whether `MANY`'s tiles are mostly full, and keep every SM busy for two waves."""
-    if not (INTERPRETED or is_hopper(device)) or n % 8 or k % 8 or rows < 512:
-        return False
-    if k > WIDEST:
+    if n % 8 or k % 8 or rows < 512 or k > WIDEST:
         return False
     block, processors = MANY["BLOCK"], processor_count(device)
     waves = cdiv(cdiv(rows, block) * cdiv(n, block), processors)
