@@ -12,7 +12,6 @@ from kernelgen.core.project import open_project
 from kernelgen.tuning.job import Job
 from kernelgen.tuning.supervisor import supervise
 
-
 FATAL_WARPS = 13  # a launch with so many ends the process, as a bad address would
 
 
