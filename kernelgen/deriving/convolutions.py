@@ -1,6 +1,7 @@
 """Handing a convolution's bias and layout to the kernel that follows it."""
 
 import ast
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -26,16 +27,22 @@ def split_convolutions(
     halves = {}
     for number, step in enumerate(steps):
         match step:
-            case ast.Assign(targets=[ast.Name(id=target)], value=ast.Call(args=[x], keywords=[])):
-                name = code.own_attribute(step.value.func)  # type: ignore[attr-defined]
-                conv = getattr(variables.get("self"), name or "", None)
-                # In groups, cuDNN may be faster with the channels first.
-                if type(conv) in _KINDS and conv.groups == 1 and ast.unparse(step) not in but:  # type: ignore[union-attr]
-                    y, bias = f"_part{number}_convolved", f"_part{number}_conv_bias"
-                    first = f"{y}, {bias} = {HELPER}(self.{name}, {ast.unparse(x)})"
-                    second = f"{target} = ({y} + {bias}).movedim(-1, 1).contiguous()"
-                    result += map(code.statement, (first, second))
-                    halves[result[-1]] = ast.unparse(step)
-                    continue
-        result.append(step)
+            case ast.Assign(
+                targets=[ast.Name(id=target)], value=ast.Call(func=callee, args=[x], keywords=[])
+            ) if _is_a_convolution(ast.unparse(callee), variables) and ast.unparse(step) not in but:
+                y, bias = f"_part{number}_convolved", f"_part{number}_conv_bias"
+                first = f"{y}, {bias} = {HELPER}({ast.unparse(callee)}, {ast.unparse(x)})"
+                second = f"{target} = ({y} + {bias}).movedim(-1, 1).contiguous()"
+                result += map(code.statement, (first, second))
+                halves[result[-1]] = ast.unparse(step)
+            case _:
+                result.append(step)
     return result, halves
+
+
+def _is_a_convolution(source: str, variables: Mapping[str, Any]) -> bool:
+    """One in groups is left alone, as cuDNN may be faster there with the channels first."""
+    owner = variables.get("self")
+    children = dict(owner.named_modules(prefix="self")) if isinstance(owner, nn.Module) else {}
+    child: Any = children.get(re.sub(r"\[(\d+)\]", r".\1", source))
+    return type(child) in _KINDS and child.groups == 1

@@ -1,10 +1,11 @@
 """Each entry of the table against PyTorch, and the code that has to be refused."""
 
+import ast
 import re
 
 import pytest
 import torch
-from accuracy import DEVICE
+from accuracy import DEVICE, DTYPES
 from derived_code import assert_op_is_right, assert_same, op_from
 
 from kernelgen.deriving.trace.values import OPERATIONS
@@ -37,6 +38,7 @@ EXPRESSIONS = [
     "x.floor().max(-1).values, x.relu().min(-1, True)[0], x.logsumexp(-1), F.softmin(x, -1)",
     "torch.full_like(x, 2) * y, (x - y).mul_(2).add_(p), w.to(x.device) * x.isfinite()",
     "x.unflatten(-1, (-1, 4)).softmax(-1).flatten(-2) * w",
+    "F.cosine_similarity(x, w, -1), F.pairwise_distance(x, y), F.threshold(x, 0.5, 3.0)",
     "x.mean() * y, x.floor().max(), x.min(), x.var(False), torch.linalg.norm(x), x.norm(2)",
     "F.mse_loss(x, y), F.l1_loss(x, y, reduction='sum'), F.huber_loss(x, y, delta=0.5)",
     "F.smooth_l1_loss(x, y, beta=2.0), F.kl_div(x, p, reduction='batchmean'), F.kl_div(x, p)",
@@ -78,12 +80,33 @@ def test_values_and_gradients(expressions):
     assert_op_is_right(module, module.reference.example(5, 20))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rms_norm_has_pytorchs_default_epsilon(dtype):
+    module = op_for("F.rms_norm(x, x.shape[-1:])")
+    example = {name: value.to(DEVICE) for name, value in module.reference.example().items()}
+    example["x"] = (example["x"] * 3e-4).to(dtype)
+    torch.testing.assert_close(module.op(*example.values())[0], module.plain(*example.values())[0])
+
+
 def test_a_cast_rounds_where_the_reference_does():
     module = op_for("(x * y).half().float() - x * y + p.type_as(x) * 0")
     example = [tensor.to(DEVICE) for tensor in module.reference.example().values()]
     found, wanted = module.op(*example)[0], module.plain(*example)[0]
     assert wanted.abs().max() > 1e-4
     torch.testing.assert_close(found, wanted, atol=1e-6, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("expressions", EXPRESSIONS[-8:])
+def test_autocast_gives_the_stock_dtypes(expressions):
+    for step in ast.parse(expressions).body[0].value.elts:
+        module = op_for(ast.unparse(step))
+        example = [t.cuda() for t in module.reference.example().values()]
+        example = [t.bfloat16() if t.is_floating_point() else t for t in example]
+        with torch.autocast("cuda", torch.bfloat16):
+            assert module.op(*example)[0].dtype == module.plain(*example)[0].dtype, ast.unparse(
+                step
+            )
 
 
 @pytest.mark.gpu

@@ -26,6 +26,11 @@ def leaky_relu(x: Traced, negative_slope: Operand = 0.01, inplace: bool = False)
     return where(x > 0, x, x * negative_slope)
 
 
+@operation("threshold")
+def threshold(x: Traced, threshold: Traced, value: Traced, inplace: bool = False) -> Traced:
+    return where(x <= threshold, value, x)
+
+
 @operation("prelu")
 def prelu(x: Traced, weight: Traced) -> Traced:
     """With several slopes, there is one for each position along dimension 1."""
@@ -93,7 +98,7 @@ def _activation(name: str) -> Entry:
     )
 
 
-_silu, _gelu, _gelu_tanh = map(_activation, ("silu", "gelu", "gelu_tanh"))
+_silu, _gelu, _gelu_tanh, _mish = map(_activation, ("silu", "gelu", "gelu_tanh", "mish"))
 
 
 @operation("silu")
@@ -115,7 +120,7 @@ def softplus(x: Traced, beta: Operand = 1, threshold: float = 20) -> Traced:
 
 @operation("mish")
 def mish(x: Traced, inplace: bool = False) -> Traced:
-    return x * tanh(_softplus(x))
+    return _mish(x)
 
 
 @operation("logsigmoid")

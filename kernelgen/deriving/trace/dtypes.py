@@ -31,7 +31,7 @@ Arguments = Sequence[tuple[str | None, Any]]  # each with its keyword
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _TESTS_OF_ZERO = ("bool", "logical_and", "logical_or", "logical_not")
-_JUMPS = (*_COMPARISONS, "sign", "floor", "ceil", "round", "hardshrink")
+_JUMPS = (*_COMPARISONS, "sign", "floor", "ceil", "round", "hardshrink", "threshold")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")  # their gradients jump at the bounds
 LARGEST_INTEGER = 2**24 - 1  # that float32 tells from the next
 

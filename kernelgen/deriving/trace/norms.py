@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ...plan.probing import NoMatch
 from ..code import Expr
 from .operations import Operand, detach, operation, rsqrt, square
@@ -32,11 +34,11 @@ def rms_norm(
     weight: Traced | None = None,
     eps: Traced | None = None,
 ) -> Traced:
-    if eps is None:
-        raise NoMatch("it leaves `rms_norm` to choose an epsilon by dtype")
     dim = _last_dims(normalized_shape)
     code = _norm_call("rms_norm", input, dim, weight, eps)
-    return _scaled(input, dim, weight, eps).but(dtype=input.dtype, code=code)
+    # The default is that of the dtype that PyTorch computes in.
+    y = _scaled(input, dim, weight, torch.finfo(torch.float32).eps if eps is None else eps)
+    return y.but(dtype=input.dtype, code=code)
 
 
 @operation("group_norm")

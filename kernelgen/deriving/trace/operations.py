@@ -32,9 +32,10 @@ Entry = Callable[..., Traced]
 # CUDA autocast runs these in float32.
 WIDENED_BY_AUTOCAST = frozenset(
     """
-    binary_cross_entropy_with_logits cosh exp expm1 group_norm huber_loss kl_div l1_loss layer_norm
-    log log10 log1p log2 log_softmax logsumexp mse_loss norm normalize pow reciprocal rms_norm rsqrt
-    sinh smooth_l1_loss softmax softmin softplus square sum tan vector_norm
+    _linalg_norm binary_cross_entropy_with_logits cosh cosine_similarity exp expm1 group_norm
+    huber_loss kl_div l1_loss layer_norm log log10 log1p log2 log_softmax logsumexp mse_loss norm
+    normalize pairwise_distance pow reciprocal rms_norm rsqrt sinh smooth_l1_loss softmax softmin
+    softplus square sum tan vector_norm
     """.split()  # noqa: SIM905
 )
 _KEEP_INTEGERS = {"add", "sub", "mul", "neg", "abs", "square", "where", "minimum", "maximum"}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...plan.probing import NoMatch
-from .axes import leaves
+from .axes import broadcast, leaves
 from .operations import (
     Operand,
     absolute,
@@ -185,6 +185,20 @@ def linalg_norm(x: Traced, ord: Any = None, dim: Dims = None, keepdim: bool = Fa
 @operation("normalize")
 def normalize(x: Traced, p: float = 2, dim: Dims = 1, eps: Operand = 1e-12) -> Traced:
     return x / clamp(vector_norm(x, p, dim, True), eps)
+
+
+@operation("cosine_similarity")
+def cosine_similarity(x1: Traced, x2: Traced, dim: int = 1, eps: Operand = 1e-8) -> Traced:
+    dims = broadcast(x1.dims, x2.dims)
+    a, b = (normalize(x.but(dims=dims), 2, dim, eps) for x in (x1, x2))
+    return total(a * b, dim)
+
+
+@operation("pairwise_distance")
+def pairwise_distance(
+    x1: Traced, x2: Traced, p: float = 2, eps: Operand = 1e-6, keepdim: bool = False
+) -> Traced:
+    return vector_norm(x1 - x2 + eps, p, -1, keepdim)
 
 
 @operation("softmax")

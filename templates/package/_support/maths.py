@@ -50,6 +50,25 @@ def gelu_tanh_slope(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mish(x: tl.tensor) -> tl.tensor:
+    return x * _tanh_of_softplus(x)[0]
+
+
+@triton.jit
+def mish_slope(x: tl.tensor) -> tl.tensor:
+    share, rest = _tanh_of_softplus(x)
+    return share + tl.where(x > 20, 0.0, x * sigmoid(x) * rest * (1 + share))
+
+
+@triton.jit
+def _tanh_of_softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """And one less that, from a single exponential. Past 20 it is one in float32."""
+    power = tl.exp(tl.where(x > 20, 20.0, x))
+    above = power * (power + 2)
+    return above / (above + 2), 2 / (above + 2)
+
+
+@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     """`exp(x) - 1`, from its series near zero, where the subtraction would cancel."""
     near = tl.abs(x) < 0.35

@@ -37,10 +37,10 @@ def _load(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """Every `STEP`th tap, as [rows, columns, 2, 2, ...]."""
-    if STEP < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+    if SHAPE[0] * SHAPE[1] * SHAPE[2] > STEP:
         even = _load(corner_ptr, mask, strides, SHAPE, FIRST, 2 * STEP)
         taps = tl.join(even, _load(corner_ptr, mask, strides, SHAPE, FIRST + STEP, 2 * STEP))
-    elif FIRST < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+    elif SHAPE[0] * SHAPE[1] * SHAPE[2] > FIRST:
         taps = tl.load(corner_ptr + _distance(strides, SHAPE, FIRST), mask, other=0)
     else:
         taps = tl.zeros(mask.shape, corner_ptr.dtype.element_ty)
@@ -70,13 +70,13 @@ def _store(
     FIRST: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    if STEP < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+    if SHAPE[0] * SHAPE[1] * SHAPE[2] > STEP:
         even, odd = tl.split(
             tl.reshape(taps, (mask.shape[0], mask.shape[1], taps.shape[2] // 2, 2))
         )
         _store(corner_ptr, even, mask, strides, SHAPE, FIRST, 2 * STEP)
         _store(corner_ptr, odd, mask, strides, SHAPE, FIRST + STEP, 2 * STEP)
-    elif FIRST < SHAPE[0] * SHAPE[1] * SHAPE[2]:
+    elif SHAPE[0] * SHAPE[1] * SHAPE[2] > FIRST:
         tl.store(corner_ptr + _distance(strides, SHAPE, FIRST), tl.reshape(taps, mask.shape), mask)
 
 
