@@ -261,6 +261,35 @@ VARIED = {
                 return torch.tanh(x - MEAN.to(x)) * 2 + x
         """
     ),
+    "settings in objects": source(
+        """
+        import dataclasses
+        import functools
+
+
+        @dataclasses.dataclass
+        class Settings:
+            scale: float = 1.5
+            limits: tuple = (-2.0, 2.0)
+
+
+        SETTINGS, ACT, TABLE = Settings(), nn.LeakyReLU(0.3), {"shift": [0.5, 2]}
+        gelu = functools.partial(F.gelu, approximate="tanh")
+
+
+        def made(power):
+            class Inner(nn.Module):
+                def forward(self, x):
+                    settings = SETTINGS
+                    x = ACT(x).clamp(*SETTINGS.limits) * settings.scale + TABLE["shift"][0]
+                    return gelu(x) ** power
+
+            return Inner
+
+
+        Model = made(2)
+        """
+    ),
     "no gradient": source(
         """
         class Model(nn.Module):

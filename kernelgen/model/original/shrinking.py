@@ -194,20 +194,27 @@ class Shrinker:
         """`small`, with one size as near to `aim` as the code allows."""
         tried = chain([aim], self._near(size, _Aim(aim), self.small, 1))
         for sizes in (self.small.changed({size: target}) for target in list(tried)[:4]):
-            if found := self.outline(sizes):
-                return sizes if found.is_within(most) else None
+            if self.outline(sizes):
+                return self._within(sizes, most)
+        return None
+
+    def _within(self, sizes: Sizes, most: int) -> Sizes | None:
+        """With fewer rows, if need be."""
+        for tried in (sizes, sizes.with_rows(2)):
+            if (found := self.outline(tried)) and found.is_within(most):
+                return tried
         return None
 
     def true(self, most: int) -> dict[str, Sizes | None]:
         """The example's own sizes: all at once, or else one at a time. None where too large."""
         if self.full.is_within(most):
             return {"": self.free_rows}
-        each = {f"size {size}": self.small.changed({size: size}) for size in self.small.table}
-        if (rows := self.small.rows) and rows[0] != rows[1]:
-            each[f"{rows[0]} rows"] = self.small.with_rows(rows[0])
-        found = {name: self.outline(sizes) for name, sizes in each.items()}
-        runs = {name for name, outline in found.items() if outline and outline.is_within(most)}
-        return {name: each[name] if name in runs else None for name in each} or {"sizes": None}
+        small = self.small
+        each = {f"size {n}": self._within(small.changed({n: n}), most) for n in small.table}
+        if (rows := small.rows) and rows[0] != rows[1]:
+            many = small.with_rows(rows[0])
+            each[f"{rows[0]} rows"] = many if self._within(many, most) is many else None
+        return each or {"sizes": None}
 
 
 def _integers(value: Any) -> Iterator[int]:

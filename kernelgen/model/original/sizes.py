@@ -82,9 +82,13 @@ class Making(TorchFunctionMode):
             kwargs["device"] = self._device_for(func, args, kwargs)
         if self.device.type != "cpu":
             kwargs.pop("generator", None)
-        if any(self._belongs_on_device(tensor) for tensor in tensors_in((args, kwargs))):
-            args, kwargs = map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
+        is_lookup = getattr(func, "__name__", "") in ("__get__", "__set__")
+        if not is_lookup and any(self._belongs_on_device(tensor) for tensor in tensors_in((args, kwargs))):
+            args, kwargs = map_tensors(self._moved, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.device) if tensor.is_cpu else tensor
 
     def _belongs_on_device(self, tensor: Tensor) -> bool:
         is_large = tensor.numel() > 2**20  # `torch.Tensor(n, m)` is made without our knowing

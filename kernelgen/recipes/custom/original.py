@@ -71,6 +71,8 @@ def _unrolled(stock: Stock, op: str) -> LayerCode:
 def _spec(recipe: Recipe, original: Original, layer: str, found: LayerCode) -> KernelSpec:
     target, module, name = original.example.target, original.small.module, original.name
     is_function = original.example.is_function
+    if original.shrinker.full.error:  # it reads values, which a compiled graph can't hand to an op
+        found = replace(found, can_compile=False)
     if is_function:
         if name in ("kernelize", "layers") or name.startswith("_"):
             raise NoMatch("a package can't export a function of that name")

@@ -8,6 +8,7 @@ global `swish` of its `forward`, and `forward^` is what `super().forward` calls.
 import functools
 import hashlib
 from collections.abc import Mapping
+from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Optional
 
@@ -18,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from .stock_code import fingerprint, function_name, home_of
 
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, slice, type(...))
+_NO_STATE = (*_PLAIN, ModuleType, torch.Tensor, Enum)
 _DEEPEST = 4
 
 
@@ -60,7 +62,7 @@ def base_named(module: nn.Module, name: str) -> Any:
 
 
 def global_of(function: Any, name: str) -> Any:
-    if function.__closure__ and name in function.__code__.co_freevars:
+    if name in function.__code__.co_freevars:
         return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
     return function.__globals__.get(name)
 
@@ -83,8 +85,32 @@ def _has_marks(value: Any, expected: str) -> bool:
     return _mark(value, False) in known or _mark(value, True) in known
 
 
-@torch.compiler.assume_constant_result
 def _has_marks_when_traced(value: Any, expected: str) -> bool:
+    return _constant_has_marks(_pinned(value), expected)
+
+
+def _pinned(value: Any) -> Any:
+    """`torch.compile` may make a variable of a number. This makes its graph guard on the value."""
+    if type(value) in (int, float):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+        return guard_scalar(value)
+    if isinstance(value, dict):
+        return {key: _pinned(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return [_pinned(item) for item in value]
+    if isinstance(value, nn.Module) or not (callable(value) or isinstance(value, _NO_STATE)):
+        _constant_has_marks(_pinned(_state(value)), "")
+    return value
+
+
+def _state(value: Any) -> dict[str, Any]:
+    found = getattr(value, "__dict__", {})
+    return {key: item for key, item in found.items() if not key.startswith("_")}
+
+
+@torch.compiler.assume_constant_result
+def _constant_has_marks(value: Any, expected: str) -> bool:
     return _has_marks(value, expected)
 
 
@@ -96,6 +122,8 @@ def _mark(value: Any, by_source: bool) -> str:
 def _described(value: Any, by_source: bool, depth: int) -> str:
     if isinstance(value, _PLAIN):
         return ascii(value)
+    if isinstance(value, Enum):
+        return f"{value.name}={value.value!a}"
     if isinstance(value, (ModuleType, type)):
         return value.__name__.rpartition(".")[2]
     if depth > _DEEPEST:
@@ -115,8 +143,7 @@ def _described(value: Any, by_source: bool, depth: int) -> str:
     elif isinstance(value, MethodType):
         name, parts = "method", [value.__func__, value.__self__]
     elif hasattr(value, "__dict__"):
-        state = {key: item for key, item in vars(value).items() if not key.startswith("_")}
-        name, parts = type(value).__name__, [state, getattr(type(value), "forward", None)]
+        name, parts = type(value).__name__, [_state(value), getattr(type(value), "forward", None)]
     else:
         return (callable(value) and function_name(value)) or ascii(value)
     return f"{name}({','.join(_described(part, by_source, depth + 1) for part in parts)})"
