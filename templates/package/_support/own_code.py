@@ -74,7 +74,7 @@ def take_over(model: Any, layouts: Mapping[str, Any]) -> None:
         if getattr(layout, "adds_loss", False):
             layout.prepare(nearest_model(model, module))  # type: ignore[union-attr]
         elif layout is not None:
-            module.__class__ = extended(layout, type(module))
+            module.__class__ = extended(layout, module.__class__)
             module.prepare()
             changed.add(module)
     announce(model, changed)
