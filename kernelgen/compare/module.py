@@ -80,7 +80,7 @@ def spreadable(call: Call) -> set[int]:
         if tensor.is_floating_point() and tensor.unique().numel() > 2:
             with suppress(Exception):  # the code refuses such values
                 results = _results(
-                    call.module, spread(call, {*free, index}), torch.float32, 0, True
+                    copy.deepcopy(call.module), spread(call, {*free, index}), torch.float32, 0, True
                 )
                 if all(result.isfinite().all() for result in results.values()):
                     free.add(index)

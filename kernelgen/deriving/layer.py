@@ -42,6 +42,7 @@ class Stock:
         target = original.example.target
         if original.example.is_function:
             return Stock(target, [call], code.function_of(target), original.small)
+        code.require_source(inspect.unwrap(target.forward))
         forward = code.forward_of(code.owner_of(target), own_code=True)
         if [argument.arg for argument in forward.args.args[:1]] != ["self"]:
             raise NoMatch("its forward doesn't take `self` first, as a decorator's may not")
@@ -74,7 +75,7 @@ class Stock:
     @property
     def is_decorated(self) -> bool:
         """If so, the body isn't all that runs. The experts' decorator picks a faster one."""
-        function = getattr(self.cls, "forward", None)
+        function: Any = getattr(self.cls, "forward", None)
         while hasattr(function, "__wrapped__"):
             if not function.__code__.co_qualname.startswith(_HARMLESS):
                 return True

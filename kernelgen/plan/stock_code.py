@@ -100,12 +100,15 @@ def bare_definition(function: Any, class_name: str = "") -> ast.FunctionDef:
 
 def function_of(function: Any) -> ast.FunctionDef:
     """A plain function's definition, which has to be all that a call of it runs."""
-    name = getattr(function, "__name__", "it")
-    if not inspect.isfunction(function) or name == "<lambda>":
-        raise NoMatch(f"`{name}` isn't written with `def`")
+    require_source(function)
     if hasattr(function, "__wrapped__"):
-        raise NoMatch(f"a decorator decides what `{name}` runs")
+        raise NoMatch(f"a decorator decides what `{function.__name__}` runs")
     return bare_definition(function)
+
+
+def require_source(function: Any) -> None:
+    if not inspect.isfunction(function) or fingerprint(function) is None:
+        raise NoMatch(f"`{getattr(function, '__name__', 'it')}` isn't written with `def` in a file")
 
 
 def scope_of(function: Any) -> dict[str, Any]:

@@ -57,7 +57,8 @@ def add_kernel(
     added = {project_path(name, package): text for name, text in shipped.items()}
     for each, kind in product(filter(None, (spec, spec.hosted)), ("test", "benchmark")):
         if (RECIPES / each.recipe.folder / f"{kind}.py.jinja").exists():
-            added[f"{kind}s/{kind}_{module_name(each.layer)}.py"] = _render(each, kind, module)
+            stem = module_name(each.name if each.is_function else each.layer)
+            added[f"{kind}s/{kind}_{stem}.py"] = _render(each, kind, module)
     if settings.backend == "triton":
         added |= {f"tests/{name}": text for name, text in kernel_tests(shipped, module).items()}
     build = tomlkit.parse(read("build.toml"))

@@ -132,7 +132,7 @@ def _moves(classes: str) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value}
 
 
-def _description_and_author(card: str) -> dict[str, str]:
+def _description_and_author(card: str) -> dict[str, Any]:
     """They stand between the card's title and its first sentence."""
     pattern = r"^# [^\n]*\n\n(?:(.*?)\n\n)??(?:By ([^\n]*)\.\n\n)?(?:Triton|CUDA) kernels for "
     found = re.search(pattern, card, re.M | re.S)

@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -41,6 +42,8 @@ def test_the_tutorial_ends_with_a_published_kernel(tmp_path, monkeypatch):
         for kind, block in re.findall(r"```(sh|diff|python)\n(.*?)```", TUTORIAL.read_text(), re.S):
             if kind == "diff":
                 apply(block)
+            elif named := re.match(r"# (\w+\.py)\n", block):
+                (tmp_path / named[1]).write_text(block)
             elif kind == "python":
                 assert block in Path("torch-ext/gated_norm/gated_norm/kernel.py").read_text()
             else:
@@ -49,3 +52,7 @@ def test_the_tutorial_ends_with_a_published_kernel(tmp_path, monkeypatch):
         published = hub.files("owner/gated-norm", "v1")
     kernel = published["build/torch-cuda/gated_norm/kernel.py"]
     assert b"evict_first" in kernel and b"input_dtype" not in kernel
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert runpy.run_path("use.py")["norm"].forward.__qualname__ == "GatedNorm.forward"

@@ -87,7 +87,7 @@ class ExampleSubject(Subject):
         return {use: by_layer[use.layer] for use in self.layers}
 
     @shared
-    def pairs(self) -> list[Pair]:  # type: ignore[override]
+    def pairs(self) -> list[Pair]:
         return [p for use, o in self.originals.items() for p in self._pairs(use, o.shrinker.small)]
 
     @property

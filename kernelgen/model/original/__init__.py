@@ -136,7 +136,7 @@ def load_original(origin: Origin, folder: Path) -> Original:
         dotted, file = ".".join(from_root(file).with_suffix("").parts), None
     roots = [root_of(file) if file else folder, *([root_of(example_file)] if example_file else [])]
     folders = Folders(roots, [folder])
-    names = [path and from_root(path).as_posix() for path in (file, example_file)]
+    names = [from_root(path).as_posix() if path else None for path in (file, example_file)]
     if names[1] and roots[0] != roots[1] and (roots[0] / names[1]).is_file():
         raise UsageError(f"There are two files named {names[1]}.", "Rename the example's.")
 

@@ -26,7 +26,7 @@ class Function(nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +45,12 @@ class Example:
         if not self.is_function:
             args, kwargs = self.init_arguments(sizes, device)
             module = _made(lambda: self.target(*args, **kwargs), Sizes(), device, seed).to(device)
+        call = Call("", module.eval(), *self.arguments(sizes, device, seed), None)
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            called(call)  # which gives them their shapes
         if device != META:
             _vary_constants(module, seed)
-        return Call("", module.eval(), *self.arguments(sizes, device, seed), None)
+        return call
 
     def arguments(self, sizes: Sizes, device: torch.device, seed: int = 0) -> Arguments:
         callee = self.target if self.is_function else self.target.forward
@@ -76,12 +79,12 @@ def _made(make: Callable[[], Any], sizes: Sizes, device: torch.device, seed: int
         random.seed(seed)
         np.random.seed(seed)
         try:
-            with Making(sizes, device):
+            with torch.no_grad(), Making(sizes, device):  # a graph can't be copied with a module
                 return make()
         except Exception:
             if device != META:
                 raise
-        with Making(sizes, device, real_up_to=2**20):  # it may call `item()` on a small tensor
+        with torch.no_grad(), Making(sizes, device, real_up_to=2**20):  # it may call `item()`
             return make()
 
 

@@ -79,7 +79,7 @@ class Folders:
             folder = Path(entry).resolve()
             if folder not in self.all and not folder.is_relative_to(sys.prefix):
                 self.all.append(folder)
-                sys.modules[self.name].__path__.append(str(folder))  # type: ignore[attr-defined]
+                sys.modules[self.name].__path__.append(str(folder))
 
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0

@@ -83,7 +83,9 @@ class Making(TorchFunctionMode):
         if self.device.type != "cpu":
             kwargs.pop("generator", None)
         is_lookup = getattr(func, "__name__", "") in ("__get__", "__set__")
-        if not is_lookup and any(self._belongs_on_device(tensor) for tensor in tensors_in((args, kwargs))):
+        if not is_lookup and any(
+            self._belongs_on_device(tensor) for tensor in tensors_in((args, kwargs))
+        ):
             args, kwargs = map_tensors(self._moved, (args, kwargs))
         return func(*args, **kwargs)
 

@@ -12,7 +12,6 @@ from ...core.card import Use
 from ...core.errors import Refused
 from ...deriving.forward import stock_call
 from ...deriving.layer import LayerCode, Stock, derive_layer, op_name
-from ...model.original import Original
 from ...plan import stock_code as code
 from ...plan.names import package_name
 from ...plan.probing import NoMatch
@@ -41,10 +40,10 @@ def plan_original(recipe: Recipe, request: Request) -> Iterator[KernelSpec]:
         op = op_name(request.name, stock.forward, [layer, "its_global", "base_named", "kernelize"])
         if derives and not stock.is_function:
             with suppress(NoMatch):
-                yield _spec(recipe, original, layer, _unrolled(stock, op))
+                yield _spec(recipe, request, layer, _unrolled(stock, op))
         start = derive_layer if derives else scaffolds
         for found in start(stock, op, not stock.is_function):
-            yield _spec(recipe, original, layer, found)
+            yield _spec(recipe, request, layer, found)
     except NoMatch as reason:
         raise Refused(
             f"Can't {'derive' if derives else 'write'} a kernel for {original.name}: "
@@ -68,13 +67,15 @@ def _unrolled(stock: Stock, op: str) -> LayerCode:
     return replace(found, forward=forward)
 
 
-def _spec(recipe: Recipe, original: Original, layer: str, found: LayerCode) -> KernelSpec:
+def _spec(recipe: Recipe, request: Request, layer: str, found: LayerCode) -> KernelSpec:
+    original = request.original
+    assert original
     target, module, name = original.example.target, original.small.module, original.name
     is_function = original.example.is_function
     if original.shrinker.full.error:  # it reads values, which a compiled graph can't hand to an op
         found = replace(found, can_compile=False)
     if is_function:
-        if name in ("kernelize", "layers") or name.startswith("_"):
+        if name in ("kernelize", "layers"):
             raise NoMatch("a package can't export a function of that name")
         moved, description = moved_function(target, found.forward, found.provided), ""
     else:
@@ -85,7 +86,7 @@ def _spec(recipe: Recipe, original: Original, layer: str, found: LayerCode) -> K
     return KernelSpec(
         recipe,
         Use(name, layer),
-        name=package_name(layer),
+        name=package_name(str(request.name)),
         summary="is a function." if is_function else f"replaces `{name}`.",
         context={
             "stock": name,

@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from torch import nn
@@ -24,13 +24,11 @@ class Unrolled(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         is_plain = len(node.args) == 1 and not (node.keywords or type(node.args[0]) is ast.Starred)
-        if is_plain and (children := self._children(node.func, (nn.Sequential,))):
-            return reduce(lambda x, child: self.visit_one(child, x), children, node.args[0])
-        return node
+        return self._called(node.func, node.args[0]) if is_plain else node
 
-    def visit_one(self, child: ast.expr, argument: Any) -> Any:
-        if children := self._children(child, (nn.Sequential,)):
-            return reduce(lambda x, inner: self.visit_one(inner, x), children, argument)
+    def _called(self, child: ast.expr, argument: Any) -> Any:
+        if ast.unparse(child) != "self" and (children := self._children(child, (nn.Sequential,))):
+            return reduce(lambda x, inner: self._called(inner, x), children, argument)
         return ast.Call(child, [argument], [])
 
     def visit_For(self, node: ast.For) -> Any:
@@ -50,9 +48,7 @@ class Unrolled(ast.NodeTransformer):
         statements = []
         for child in children:
             body = ast.Module(copy.deepcopy(node.body), [])
-            code.rewrite(
-                body, lambda n, child=child: child if getattr(n, "id", 0) == name else None
-            )  # type: ignore[misc]
+            code.rewrite(body, partial(_in_place_of, name, child))
             statements += self.visit(body).body
         return statements
 
@@ -84,3 +80,7 @@ class Unrolled(ast.NodeTransformer):
                 is_list = isinstance(holder, nn.Sequential | nn.ModuleList)
                 return holder[index] if is_list and index < len(holder) else None
         return None
+
+
+def _in_place_of(name: str, child: ast.expr, node: ast.AST) -> ast.AST | None:
+    return copy.deepcopy(child) if getattr(node, "id", None) == name else None
