@@ -103,26 +103,33 @@ class Search:
         self.send(("entry", site.rule, entry))
 
     def _final(self, site: Site, held: Answers, fastest: list[str]) -> tuple[str | None, float]:
-        """The best of the first few that are right, if it beats the rule in every round."""
+        """The best of the first few that are right, and the share of the time that it saves."""
         answers = self.steering.decided | held
-        gains: dict[str, list[float]] = {}
+        times: dict[str, list[float]] = {}
         if fastest and self.referee is None:
             self.referee = self._new_referee()
         for candidate in fastest:
-            if len(gains) < FINALISTS:
+            if len(times) < FINALISTS:
                 with self._trial(site, candidate):
                     self.referee.verify(self._result(answers | {site: candidate}))
-                    gains[candidate] = []
-        for _ in range(ROUNDS if gains else 0):
+                    times[candidate] = []
+        by_rule = []
+        for _ in range(ROUNDS if times else 0):
             self.step(f"{self.workload.name}: {site.rule}, timing the best again")
-            by_rule = self._time(answers)
-            for candidate, rounds in gains.items():
-                rounds.append(-math.inf)
+            by_rule.append(self._time(answers))
+            for candidate, rounds in times.items():
+                rounds.append(math.inf)
                 with self._trial(site, candidate):
-                    rounds[-1] = 1 - self._time(answers | {site: candidate}) / by_rule
-        steady = {c: statistics.median(g) for c, g in gains.items() if min(g) > self.least_gain / 2}
-        best = max(steady, key=steady.__getitem__, default=None)
-        return (best, steady[best]) if best and steady[best] > self.least_gain else (None, 0.0)
+                    rounds[-1] = self._time(answers | {site: candidate})
+        gains = {candidate: self._gain(rounds, by_rule) for candidate, rounds in times.items()}
+        best = max(gains, key=gains.__getitem__, default=None)
+        return (best, gains[best]) if best and gains[best] > self.least_gain else (None, 0.0)
+
+    def _gain(self, times: list[float], by_rule: list[float]) -> float:
+        """Zero unless it wins every round. Out of a graph, its worst must beat the rule's best."""
+        gains = [1 - time / other for time, other in zip(times, by_rule, strict=True)]
+        is_clear = self.workload.in_a_graph or max(times) < min(by_rule)
+        return statistics.median(gains) if is_clear and min(gains) > self.least_gain / 2 else 0.0
 
     def _new_referee(self) -> Any:
         """A candidate may be twice as far from the exact result as the rules' own is."""
