@@ -32,5 +32,5 @@ def derive(
         typer.echo(f"{'Would write' if dry_run else 'Wrote'} {short_path(derived.root / name)}")
     for name in derived.new_arguments:
         typer.echo(f"The arguments of {name} have changed, so adapt its call in layers.py.")
-    check = command("check", derived.root)
+    check = command("check", derived.root, *derived.model_options)
     typer.echo(f"The kernels reproduce the reference. To compare with the model: {check}")

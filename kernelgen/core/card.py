@@ -116,6 +116,13 @@ with use_kernel_mapping(mapping):
 """
 
 
+def runs_own_code(card: str) -> bool:
+    """Whether the snippet loads its model with that model's own code."""
+    return bool(
+        re.search(r"from_pretrained\([^()]*trust_remote_code=True", find_snippet(card) or "")
+    )
+
+
 def parse_use(text: str) -> Use:
     """`KEY=Class`, where KEY is a class name, or `CLASS:PATH` selectors joined by commas.
 
@@ -144,6 +151,7 @@ def write_snippet(
     model: str,
     auto_class: str,
     inherited: Sequence[str] = (),
+    has_own_code: bool = False,
 ) -> str:
     """The code that loads `model` with these kernels, through stock Transformers alone.
 
@@ -161,6 +169,7 @@ def write_snippet(
         ")",
         f"model = {auto_class}.from_pretrained(",
         f"    {quoted(model)},",
+        *["    trust_remote_code=True,  # runs the model's own code"] * has_own_code,
         "    use_kernels=True,",
         "    kernel_config=kernel_config,",
         '    device_map="cuda",',

@@ -70,7 +70,7 @@ def edited_by_hand(project: Project, name: str) -> bool:
 def write_derived(project: Project, files: Files, read: Files) -> None:
     """`write_files`, and record in the lock that kernelgen wrote these."""
     if not (project.root / LOCK).is_file():
-        fix = f"Write it: {command('update', project.root)}"
+        fix = f"Write it: {command('update', project.root, *project.model_options)}"
         raise UsageError(f"{project.name} has no {LOCK}.", fix)
     before = (project.root / LOCK).read_bytes()
     lock = parse_lock(before)

@@ -11,6 +11,7 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
+from .card import runs_own_code
 from .commands import command
 from .errors import KernelgenError, SeveralProjects, UsageError, suggest
 from .files import decoded, undo_killed_write
@@ -81,6 +82,21 @@ class Project:
         """The config that the project was written for, kept so that checks need no network."""
         return self.root / MODEL_CONFIG
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether it is for a model's own code, found without running that."""
+        if not (self.card.is_file() and self.model_config.is_file()):
+            return False
+        return '"auto_map"' in read_text(self.model_config) and runs_own_code(read_text(self.card))
+
+    @property
+    def model_options(self) -> tuple[str, ...]:
+        """What a command needs, to load its model. A Hub repo's code is `repo--file.Class`."""
+        if not self.has_own_code:
+            return ()
+        is_on_the_hub = re.search(r'"Auto\w+": "[^"]+--', read_text(self.model_config))
+        return (*(() if is_on_the_hub else ("--model", "MODEL_FOLDER")), "--trust-remote-code")
+
 
 def read_text(path: Path) -> str:
     """Read a file that people edit, dropping any BOM and turning CRLF into LF."""
@@ -113,7 +129,7 @@ def warn_of_fixes(project: Project) -> None:
             "kernelgen %s wrote %s. `%s` fixes wrong results in %s.",
             project.generator,
             project.name,
-            command("update", project.root),
+            command("update", project.root, *project.model_options),
             "; ".join(fixes),
         )
 

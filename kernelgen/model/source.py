@@ -139,6 +139,8 @@ def own_model(project: Project, named: str | None, *, trust_remote_code: bool) -
 
 def _stored(project: Project, trust: bool, code_folder: Path | None = None) -> ModelSource:
     values = _read(project.model_config)
+    if project.has_own_code and not trust:  # Transformers may have other code for the same type
+        raise _untrusted(project.model)
     source = _source(project.model, values, code_folder=code_folder, trust=trust)
     return _with_examples_beside(source, project.model_config)
 
@@ -269,10 +271,7 @@ def _source(
         config = _config(name, CONFIG_MAPPING[model_type], values)
         model_class, auto_class = stock_class(config)
     elif own_auto_class:
-        raise UsageError(
-            f"{name} is defined by its own code, which kernelgen would have to run.",
-            "Read that code, and if you trust it, pass --trust-remote-code.",
-        )
+        raise _untrusted(name)
     else:
         close = get_close_matches(model_type, list(CONFIG_MAPPING), n=1, cutoff=0.8)
         raise UsageError(
@@ -285,6 +284,13 @@ def _source(
         is_here = "--" not in auto_map[auto_class]
         return replace(source, has_own_code=True, code_folder=str(code_folder) if is_here else None)
     return source
+
+
+def _untrusted(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is defined by its own code, which kernelgen would have to run.",
+        "Read that code, and if you trust it, pass --trust-remote-code.",
+    )
 
 
 def _config(name: str, config_class: Any, values: dict[str, Any]) -> PreTrainedConfig:

@@ -120,6 +120,7 @@ def _snippet(
         model=source.name,
         auto_class=source.auto_class,
         inherited=default_repos(true_size_model(source)),
+        has_own_code=source.has_own_code,
     )
 
 

@@ -69,7 +69,8 @@ def add_kernel(
     general, front = build.unwrap()["general"], f"{package}/__init__.py"
     if settings.has_model:
         inherited, auto_class = default_repos(facts.skeleton.model), facts.source.auto_class
-        card = with_uses(read("CARD.md"), uses, general, settings, auto_class, inherited)
+        is_own = facts.source.has_own_code
+        card = with_uses(read("CARD.md"), uses, general, settings, auto_class, inherited, is_own)
         if b"KERNELS = " in files.get(front, b""):  # not if it is replaced
             edited[front] = with_kernels_table(read(front), uses)
             card = with_one_line(card, is_first=len(uses) == 1, moves=bool(spec.rules))

@@ -31,6 +31,7 @@ def with_uses(
     settings: Settings,
     auto_class: str,
     inherited: Sequence[str] = (),
+    has_own_code: bool = False,
 ) -> str:
     """`card`, with those of `uses` that it lacks. `general` is that table of build.toml."""
     placeholder, repo_id, version = _repo_of(general, settings)
@@ -43,6 +44,7 @@ def with_uses(
             model=settings.model,
             auto_class=auto_class,
             inherited=inherited,
+            has_own_code=has_own_code,
         )
         return with_snippet(card, formatted(code))
 

@@ -13,6 +13,7 @@ from ..core.lock import LOCK, Lock, parse_lock
 from ..core.origin import ORIGINAL
 from ..core.project import MANIFEST, Project, read_text, refuse_conflict_marks
 from ..plan.facts import Facts
+from ..plan.own_code import WRITTEN_FOR
 from ..render import Settings
 from ..render.bodies import SUPPORT, available_files, imported_files, with_their_imports
 from ..render.manifest import with_generator
@@ -70,6 +71,7 @@ def is_current(project: Project, lock: Lock | None) -> bool:
         return False
     package = Settings.of(project).package
     today = {f"{package}/{n}": t.encode() for n, t in available_files({}, project.backend).items()}
+    del today[f"{package}/{WRITTEN_FOR}"]  # it depends on the model
     return (
         all(lock.base.get(name, content) == content for name, content in today.items())
         and f"{package}/layers.py" in lock.base

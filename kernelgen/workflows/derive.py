@@ -33,6 +33,7 @@ class Derived:
     kept: Mapping[str, str]  # the ops that were left alone, each with the reason
     new_arguments: tuple[str, ...]  # the ops whose calls have to be adapted
     dry_run: bool
+    model_options: tuple[str, ...] = ()  # what a command on the project needs, to load its model
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def derive(
         kept=kept,
         new_arguments=tuple(name for name in ops if _has_new_arguments(package, texts, name)),
         dry_run=dry_run,
+        model_options=found.model_options,
     )
 
 
@@ -118,7 +120,7 @@ def _open(project: Project) -> _Package:
     if lock is None or not is_current(project, lock):
         raise UsageError(
             f"{project.name} has no {LOCK} from this kernelgen, so your edits can't be told apart.",
-            f"Run this first: {command('update', project.root)}",
+            f"Run this first: {command('update', project.root, *project.model_options)}",
         )
     return _Package(project, files, lock)
 

@@ -13,6 +13,7 @@ from ...compare.sites import layout_of
 from ...compare.tensors import cast, dtype_name
 from ...compare.whole_model import without_cache
 from ...core.card import Use
+from ...core.commands import command
 from ..harness.launched import launched_by
 from ..harness.subject import Subject
 from ..harness.verdict import Failed, Skipped, StockFailed, by_stock, fail_on, some
@@ -23,7 +24,7 @@ def run(subject: Subject) -> str:
     model = subject.models.load(mode=Mode.INFERENCE)  # as a stock KernelConfig registers it
     fail_on(
         [f"The model never calls {use.layer}." for use in _uncalled(subject, model)],
-        "its key matches no module that this model runs.",
+        _why_uncalled(subject),
     )
     if not subject.replacements:
         raise Skipped("The package has only a loss, which `loss` checks.")
@@ -40,6 +41,14 @@ def run(subject: Subject) -> str:
     if trainable and _stock_trains(subject):
         launched |= _require_launches(subject, model.train(), trainable)
     return f"Launched {some(sorted(launched))}."
+
+
+def _why_uncalled(subject: Subject) -> str:
+    project = subject.package.project
+    if project and any("own code that this package" in text for _, text in subject.warnings()):
+        update = command("update", project.root, *subject.source.options)
+        return f"the model's own code has changed. Write the kernels again: {update}"
+    return "its key matches no module that this model runs."
 
 
 def _stock_trains(subject: Subject) -> bool:
