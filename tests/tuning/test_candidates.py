@@ -2,7 +2,11 @@
 
 import functools
 import gc
+import os
+import subprocess
+import sys
 from itertools import count
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -73,3 +77,10 @@ def test_every_candidate_is_right(file, run_with):
         if index + 1 >= run_with(file, functools.partial(nth, index)):
             break
     assert index > 0
+
+
+@pytest.mark.slow
+def test_the_deepest_matmul_candidates_fit_the_card():
+    command = [sys.executable, Path(__file__).with_name("largest_tiles.py")]
+    free = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}).split()
+    assert len(free) == 12 and min(map(int, free)) >= 0
