@@ -161,9 +161,11 @@ class ExampleSubject(Subject):
 
     def _arguments(self, use: Use, sizes: Sizes, stock: Call, rows: int | None) -> Arguments:
         original = self.originals[use]
+        # Most cases have few rows, and there are many of them.
+        most = self.most_numbers // (8 if rows and rows > math.prod(SOME) else 64)
         for count in _fewer(rows) if rows is not None and sizes.rows else ():
             outline = original.shrinker.outline(other := sizes.with_rows(count))
-            if outline and outline.is_within(self.most_numbers // 8):
+            if outline and (count <= 2 or outline.is_within(most)):
                 with by_stock():
                     device, seed = torch.device(self.device), self.options.seed + count
                     args, kwargs = original.example.arguments(other, device, seed)
@@ -180,5 +182,5 @@ def _norms_with_statistics(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 def _fewer(rows: int) -> Iterator[int]:
     yield rows
-    while (rows := rows // 2) > 3:
-        yield rows
+    while rows > 2:
+        yield (rows := max(rows // 2, 2))
