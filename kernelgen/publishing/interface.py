@@ -137,11 +137,10 @@ def _layer(source: _Source, module: Module, cls: ast.ClassDef) -> Layer:
 
 
 def _made_from(forward: ast.AST | None) -> Iterator[tuple[str, str]]:
-    for node in ast.walk(forward) if forward else ():
+    decorators = getattr(forward, "decorator_list", ())
+    for node in (inner for decorator in decorators for inner in ast.walk(decorator)):
         match node:
-            case ast.Call(
-                func=ast.Name(id="Stock"), args=[], keywords=[ast.keyword("code", table)]
-            ):
+            case ast.Call(func=ast.Name(id="Watched"), args=[ast.Dict() as table]):
                 with suppress(ValueError, AttributeError):
                     marks = ast.literal_eval(table).items()
                     yield from ((path, mark.partition(" ")[0]) for path, mark in marks)

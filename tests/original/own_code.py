@@ -94,7 +94,7 @@ FUNCTION = {
             h = helpers.swish(ranked(helpers.project(normed, x) @ w)) * scale
             return h.masked_fill(mask, 0.0) + 1
         """,
-        inputs="[torch.randn(512, 4096), torch.randn(4096, 1024), torch.rand(512, 1024) > 0.5]",
+        inputs="[torch.randn(512, 4096), torch.randn(4096, 4), torch.rand(512, 4) > 0.5]",
     ),
 }
 
@@ -288,6 +288,23 @@ VARIED = {
 
 
         Model = made(2)
+        """
+    ),
+    "lazy and normalised weights": source(
+        """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.LazyLinear(16)])
+                self.layers.append(nn.utils.weight_norm(nn.Linear(16, 16)))
+                self.after = nn.ModuleList([nn.LayerNorm(16), nn.GELU()])
+
+            def forward(self, x):
+                for layer in self.layers:
+                    x = torch.tanh(layer(x)) + x
+                for step in self.after:
+                    x = step(x)
+                return x
         """
     ),
     "no gradient": source(

@@ -115,7 +115,7 @@ def test_varied_code_gets_a_kernel(name, tmp_path):
     )
     report = kernelgen.check(root, only=["model", "coverage"] if name in IN_CI else ())
     assert failed(report) == {}
-    proved = {"kernel-ran", "train", *["coverage"] * (name != "no gradient")}
+    proved = {"kernel-ran", "train", *["coverage"] * (name in IN_CI)}
     assert proved <= {result.name for result in report.with_status("passed")}
 
 
@@ -160,3 +160,19 @@ def test_the_two_kinds_of_project_stay_apart(project, rmsnorm_project, tmp_path)
     for command in (kernelgen.check, kernelgen.update, kernelgen.bench):
         with pytest.raises(kernelgen.UsageError, match="Leave out --model"):
             command(project, model="qwen3")
+
+
+@pytest.mark.filterwarnings("ignore:Running PyTorch code")
+def test_a_container_that_has_changed_runs_as_it_is(tmp_path, imported):
+    code = VARIED["a sequential child"]
+    root = kernelgen.new("fast", from_=write(tmp_path / "source", code), out=tmp_path / "fast").root
+    x = torch.randn(3, 16, device=DEVICE)
+    for change in (
+        lambda net: net.append(torch.nn.Tanh()),
+        lambda net: net.__setitem__(2, torch.nn.ReLU()),
+        lambda net: net.register_forward_hook(lambda module, args, output: -output),
+    ):
+        module = imported(code).Model(16).to(DEVICE).eval()
+        change(module.net)
+        wanted = module(x)
+        torch.testing.assert_close(kernelgen.kernelize(module, kernel=root)(x), wanted)

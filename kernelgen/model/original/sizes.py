@@ -93,8 +93,8 @@ class Making(TorchFunctionMode):
         return tensor.detach().to(self.device) if tensor.is_cpu else tensor
 
     def _belongs_on_device(self, tensor: Tensor) -> bool:
-        is_large = tensor.numel() > 2**20  # `torch.Tensor(n, m)` is made without our knowing
-        return self.device.type != "cpu" and (not tensor.is_cpu or is_large)
+        # `torch.Tensor(n, m)` is made without our knowing, and takes no memory until it is filled.
+        return not tensor.is_cpu or (self.device.type == "meta" and tensor.numel() > 2**20)
 
     def _device_for(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.real_up_to < 0:

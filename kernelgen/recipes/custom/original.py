@@ -80,7 +80,7 @@ def _spec(recipe: Recipe, request: Request, layer: str, found: LayerCode) -> Ker
         moved, description = moved_function(target, found.forward, found.provided), ""
     else:
         forward = _with_children_watched(found.forward, module)
-        moved = moved_forward(target, forward, found.provided)
+        moved = moved_forward(target, forward, [*found.provided, "Watched"])
         description = f"Stock(code={watched(module, found.traced)})"
     limit = (_COPIED if is_function else _WATCHED).format(layer=layer, stock=name)
     return KernelSpec(
@@ -110,7 +110,7 @@ def _with_children_watched(forward: ast.FunctionDef, module: Any) -> ast.Functio
         match node:
             case ast.Call(func=ast.Name(id="Stock"), args=[ast.Constant(value=str(name)), *_]):
                 if name in children and code_of(type(children[name]), ("forward",)).replaced:
-                    table = code.expression(repr(watched(children[name])))
+                    table = code.expression(watched(children[name]))
                     node.keywords.append(ast.keyword("code", table))
         return None
 

@@ -13,8 +13,8 @@ from ...plan import stock_code as code
 from ...templates.package._support.original_code import found_at, marks
 
 
-def watched(module: nn.Module, traced: Iterable[ast.AST] | None = None) -> dict[str, str]:
-    """For `Stock.code`: the module's `forward`, and all that its `traced` statements can reach.
+def watched(module: nn.Module, traced: Iterable[ast.AST] | None = None) -> str:
+    """`Stock.code`, as code: its `forward`, and all that the `traced` statements can reach.
 
     What a layer still calls needs no watching, and a new release of it changes nothing.
     """
@@ -27,7 +27,7 @@ def watched(module: nn.Module, traced: Iterable[ast.AST] | None = None) -> dict[
             if _is_inlined(value) and value not in read:
                 read.add(value)
                 waiting.append((path, _body(value)))
-    return {path: marks(value) for path, value in paths.items()}
+    return f"Watched({ {path: marks(value) for path, value in paths.items()} })"
 
 
 def _is_inlined(value: Any) -> bool:

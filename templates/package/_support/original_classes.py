@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .original_code import base_named, changed_path
+from .original_code import base_named
 
 
 def bind_layers(holder: Any, layers: ModuleType, mapping: Mapping[str, str]) -> Any:
@@ -36,6 +36,7 @@ def _obstacle(module: nn.Module, forward: Any) -> str:
     own = getattr(module.forward, "__func__", None)
     if own is not type(module).forward and not hasattr(own, "kernel"):
         return f"This {kind} has been given another `forward`, which a kernel would undo."
-    if path := changed_path(module, getattr(getattr(forward, "stock", None), "code", {})):
+    watched = getattr(getattr(forward, "stock", None), "code", None)
+    if watched and (path := watched.changed_path(module)):
         return f"{kind}.{path} isn't the code that this kernel was made from. Generate it again."
     return ""

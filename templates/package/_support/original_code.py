@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Mapping
 from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import nn
@@ -23,13 +23,18 @@ _NO_STATE = (*_PLAIN, ModuleType, torch.Tensor, Enum)
 _DEEPEST = 4
 
 
-def changed_path(module: nn.Module, code: Mapping[str, str]) -> Optional[str]:
-    """The first path at which the module's code isn't what it was."""
-    has_marks = _has_marks_when_traced if is_dynamo_compiling() else _has_marks
-    for path, expected in code.items():
-        if not has_marks(found_at(module, path), expected):
-            return path
-    return None
+class Watched(NamedTuple):
+    """For `Stock.code`."""
+
+    marks: Mapping[str, str]  # by path
+
+    def changed_path(self, module: nn.Module) -> Optional[str]:
+        """The first at which the module's code isn't what it was."""
+        has_marks = _has_marks_when_traced if is_dynamo_compiling() else _has_marks
+        for path, expected in self.marks.items():
+            if not has_marks(found_at(module, path), expected):
+                return path
+        return None
 
 
 def found_at(module: nn.Module, path: str) -> Any:

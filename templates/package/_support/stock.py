@@ -17,7 +17,6 @@ from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
 from .assumptions import other_setting, settings_of
-from .original_code import changed_path
 from .runtime import fall_back, recording
 from .stock_code import code_of, is_copy_current, traced_code_of
 
@@ -36,8 +35,7 @@ class Stock(NamedTuple):
     methods: tuple[str, ...] = ("forward",)  # those that the kernel stands in for
     copied: Optional[str] = None  # the `fingerprint` of `forward`, if layers.py holds a copy
     hooks: tuple[Callable, ...] = ()  # the package's own, which it allows for
-    # For a class of no library's: the `marks` of its code, by path. See original_code.py.
-    code: Mapping[str, str] = {}
+    code: Any = None  # for a class of no library's, the `Watched` that knows its code
 
 
 def as_built(module: nn.Module, names: Iterable[str]) -> dict[str, Stock]:
@@ -71,8 +69,8 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
         return False
     if not is_running and not is_bare(thing, state, hooks):
         return False
-    if code:
-        if path := changed_path(thing, code):
+    if code is not None:
+        if path := code.changed_path(thing):
             return fall_back(f"{cls.__name__}.{path} has changed since this package was made")
     elif not has_own_code(cls, methods, state):
         return False
