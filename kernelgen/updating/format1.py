@@ -50,7 +50,7 @@ def recover(project: Project, files: Files, source: ModelSource) -> Recovered:
     recipes = {recipe.name: recipe for recipe in _old("plan.catalog").recipes()}
 
     render = _old("render")
-    base = dict(render.render_tree(render.Settings(**vars(settings)), None, False))
+    base = dict(render.render_tree(render.Settings(**settings.text), None, False))
     kernels, uses = [], ()
     for entry, use in _with_uses(project.kernels, read_uses(card)):
         if use is None or entry.recipe not in recipes:  # its owner has removed it, or wrote it

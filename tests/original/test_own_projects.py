@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -52,9 +53,9 @@ def test_a_class_and_a_function_pass_every_check_and_their_own_tests(project, tm
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "dtype0"], cwd=project, check=True)
     assert kernelgen.update(project).diff == ""
 
-    with LoopbackHub(tmp_path / "hf") as hub, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kernelgen.checks.check", lambda *args, **kwargs: report)  # it has just run
-        pushed = kernelgen.push("owner/fast", project)
+    with LoopbackHub(tmp_path / "hf") as hub:
+        with patch("kernelgen.checks.check", return_value=report):  # which has just run
+            pushed = kernelgen.push("owner/fast", project)
         assert not any("original" in name.split("/") for name in hub.files("owner/fast", "v1"))
         theirs = kernelgen.check("owner/fast", only=["card", "forward"], trust_remote_code=True)
     assert pushed.snippet.count('"owner/fast", version=1') == 3
