@@ -52,7 +52,7 @@ def load_pair(source: ModelSource, package: Package, clock: Stopwatch, format: s
         exact = _cast(load_stock(small, weights, clock.device), torch.float32)
     else:
         with tempfile.TemporaryDirectory() as folder, quietly(), fp8_anywhere():
-            where = {"device_map": {"": clock.device}}
+            where: Any = {"device_map": {"": clock.device}}
             stock = partial(load_without_kernels, small.model_class, **where)
             dense = partial(stock, None, config=small.config, state_dict=weights, dtype=clock.dtype)
             _quantise(dense, Path(folder), format, small, source)

@@ -40,8 +40,8 @@ class Steering:
         self._caches: list[Any] = []
         self._modules = 0
 
-        self._tables: Any = import_module(f"{package}._support.card_table")
-        self._tables.look_up = self._look_up
+        self._tables = import_module(f"{package}._support.card_table")
+        vars(self._tables)["look_up"] = self._look_up
         # A direct launch and a tape would each keep the settings of their first call.
         vars(import_module(f"{package}._support.launch"))["_KNOWN_TRITONS"] = ()
         if recorder := sys.modules.get(f"{package}._support.recorder"):

@@ -40,7 +40,8 @@ class Stopwatch:
         What comes before a model's layers may wait for the GPU, and so let it catch up.
         """
         marks: list[Any] = []
-        times, lead = [], 0.0
+        times: list[float] = []
+        lead = 0.0
 
         def begin(*_: Any) -> None:
             keep_gpu_busy(int(lead * CYCLES_A_SECOND))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from loopback_hub import LoopbackHub
 from tune_support import FATAL_WARPS, entries, tune_on_cpu
 from typer.testing import CliRunner
 
@@ -85,6 +86,15 @@ def test_the_tables_are_built_used_and_kept_by_an_update(tuned):
     name = import_without_bytecode(open_package(root)).__name__
     settings = sys.modules[f"{name}.rms_norm.tuning"].forward_settings
     assert settings(100, 64) == RIGHT != settings(1000, 64)
+
+
+@pytest.mark.slow
+@interpreted
+def test_a_pushed_package_finds_its_table(tuned, tmp_path):
+    with LoopbackHub(tmp_path / "hf"):
+        kernelgen.push("owner/tuned", tuned.table.parents[3])
+        name = import_without_bytecode(open_package("owner/tuned", trust_remote_code=True)).__name__
+    assert sys.modules[f"{name}.rms_norm.tuning"].forward_settings(128, 64) == RIGHT
 
 
 @pytest.mark.thorough

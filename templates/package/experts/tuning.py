@@ -81,7 +81,7 @@ class Matmul(NamedTuple):
 
 
 def _rows_candidates(matmul: Matmul, device: int, group: int = 0, **_: Any) -> list[Settings]:
-    _, _, block, gathers, describable, dtype = matmul
+    block, gathers, describable, dtype = matmul[2:]
     if dtype.itemsize != 2:
         return []
     if block <= 32:
