@@ -1,130 +1,115 @@
-"""Time what `optimize` writes for the configs in scripts/basket, as docs/performance.md reports it.
+"""`kernelgen bench` for the configs in scripts/basket, as docs/performance.md reports it.
 
-    python scripts/bench_basket.py run FOLDER [CONFIG...] [--only WORKLOAD]...
-    python scripts/bench_basket.py report FOLDER [--chart FILE]
+    python scripts/bench_basket.py write|run|report FOLDER [--chart FILE]
 
-`run` needs a GPU, and saves a file for each config. `report` prints them as one Markdown table.
+`write` makes the project of `optimize --train` for each config, and `run` times them on a GPU.
+`report` prints the figures as one Markdown table, and draws the README's chart.
 """
 
 import argparse
 import json
-import logging
-import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure as Canvas
 
 import kernelgen
-from kernelgen.benchmark import Case, Results, workloads
-from kernelgen.benchmark.agenda import EAGER_WORKLOADS, MODEL_WORKLOADS
-from kernelgen.benchmark.contenders import Contenders, load_kernel, load_stock, random_weights
-from kernelgen.benchmark.gpu import Gpu, find_gpu
-from kernelgen.benchmark.liger import apply_liger
+from kernelgen.benchmark import Case, Results
 from kernelgen.benchmark.results import results_from
-from kernelgen.benchmark.run import versions
-from kernelgen.benchmark.table import heading, one_line_summary
-from kernelgen.core.errors import Refused
-from kernelgen.loading.package import Package, open_package
-from kernelgen.model import ModelSource
-from kernelgen.plan.spec import Request
-from kernelgen.recipes.catalog import recipes
+from kernelgen.benchmark.saved import FOLDER
+from kernelgen.benchmark.table import heading
 from kernelgen.scaffold.destination import ProjectOptions, find_destination
-from kernelgen.scaffold.draft import Draft, start_draft
-from kernelgen.workflows.optimize import LOSS, choose_kernels
+from kernelgen.scaffold.draft import start_draft
+from kernelgen.workflows.optimize import choose_kernels
 
-BASKET = {path.stem: path for path in sorted(Path(__file__).with_name("basket").glob("*.json"))}
-BATCH = 2  # so that the 8B config trains on an 80 GB card
-TRAIN = "--train"
-COLUMNS = {"stock": "Stock", "Liger": "Liger", "kernel": "`optimize`", TRAIN: "With `--train`"}
-LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+
+class Run(NamedTuple):
+    config: str
+    only: str
+    peers: str
+    quantized: str | None = None
+
+
+# A batch of two lets the 8B config train on an 80 GB card. Liger's experts autotune for minutes.
+RUNS = (
+    Run("qwen3-0.6b", "generate,decode,prefill:2", "liger,compile-model"),
+    Run("qwen3-0.6b", "static,decode:16", "eager"),
+    Run("qwen3-0.6b", "train:2", "liger,compile-model"),
+    Run("qwen3-0.6b", "lora:2", "liger,compile-model"),
+    Run("llama-3-8b", "generate,decode,prefill:2", "liger,compile-model"),
+    Run("llama-3-8b", "static,decode:16", "eager"),
+    Run("llama-3-8b", "train:2", "liger"),
+    Run("llama-3-8b", "lora:2", "liger,compile-model"),
+    Run("llama-3-8b", "generate,decode,prefill:2,lora:2", "liger", "nf4"),
+    Run("gemma-3-1b", "generate,decode,prefill:2,train:2", "liger"),
+    Run("qwen3-30b-a3b-12-layers", "generate,decode,prefill:2,train:2", "eager"),
+    Run("modernbert-base", "prefill:2,train:2", "eager"),
+)
 TITLES = {
     "generate": "generate",
-    "static": "generate, stock compiled",
-    "prefill": "Prefill",
+    "static": "generate, static route",
     "decode": "Decode step",
+    "prefill": "Prefill",
     "train": "Training step",
+    "lora": "LoRA's step",
 }
+# With each one's colour in the chart.
+ENTRANTS = {"stock": "", "Liger": "#afb8c1", "torch.compile": "#e3b341", "kernel": "#1f6feb"}
+LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "pad": 0.3}
+Rows = dict[tuple[str, str, str], dict[str, float]]  # by model, title and unit. Less is better
 
 
-def write_packages(
-    config: Path, folder: Path, formats: tuple[str, ...] = ()
-) -> tuple[ModelSource, dict[str, Package]]:
-    """What `optimize` writes by default, as "kernel", and with `--train`."""
-    empty = start_draft(find_destination(folder, "basket", ProjectOptions(config)))
-    drafts = {"kernel": choose_kernels(empty, train=False, timed=False, formats=formats)[0]}
-    try:
-        loss = [recipe for recipe in recipes() if recipe.name == LOSS]
-        drafts[TRAIN] = drafts["kernel"].with_kernel(loss, Request())
-    except Refused as refusal:
-        print(refusal.message)
-
-    def written(name: str, draft: Draft) -> Package:
-        root = folder / name.lstrip("-")
-        replace(draft, destination=replace(draft.destination, root=root)).write()
-        kernelgen.build(root)
-        return open_package(root)
-
-    return empty.facts.source, {name: written(name, draft) for name, draft in drafts.items()}
+def write(folder: Path) -> None:
+    """Without the check and the timing that `optimize` goes on to."""
+    for config in dict.fromkeys(run.config for run in RUNS):
+        options = ProjectOptions(Path(__file__).with_name("basket") / f"{config}.json")
+        empty = start_draft(find_destination(folder / config, "basket", options))
+        formats = tuple({run.quantized for run in RUNS if run.config == config and run.quantized})
+        choose_kernels(empty, train=True, timed=False, formats=formats)[0].write()
 
 
-def load(source: ModelSource, packages: dict[str, Package], gpu: Gpu) -> Contenders:
-    weights = random_weights(source, gpu.device)
-    stock, for_liger = (load_stock(source, weights, gpu.device) for _ in range(2))
-    ours = {name: load_kernel(source, p, weights, gpu.device) for name, p in packages.items()}
-    return Contenders(stock, ours.pop("kernel"), apply_liger(for_liger), ours)
+def time(folder: Path, run: Run) -> Results:
+    config, only, peers, quantized = run
+    return kernelgen.bench(folder / config, only=[only], peers=[peers], quantized=quantized)
 
 
-def cases(models: Contenders, only: Sequence[str], gpu: Gpu) -> Iterator[Case]:
-    for workload in only:
-        if workloads.applies(workload, models.stock):
-            variants = models.variants if workload == "train" else {}
-            gpu.release()
-            yield workloads.time_workload(workload, gpu, replace(models, variants=variants), ())
+def saved_in(folder: Path) -> Iterator[Results]:
+    for config in dict.fromkeys(run.config for run in RUNS):
+        for path in (folder / config / FOLDER).glob("*.json"):
+            yield results_from(json.loads(path.read_text()))
 
 
-def run(folder: Path, name: str, only: Sequence[str], gpu: Gpu) -> None:
-    results = Results(True, "", name, gpu.name, versions(), (), ())
-    with tempfile.TemporaryDirectory() as scratch:
-        models = load(*write_packages(BASKET[name], Path(scratch)), gpu)
-        for case in cases(models, only, gpu):
-            print(name, one_line_summary(case), flush=True)
-            results = replace(results, cases=(*results.cases, case))
-            (folder / f"{name}.json").write_text(json.dumps(asdict(results)))
+def rows_of(basket: list[Results]) -> Rows:
+    def place(case: Case) -> tuple[str, int, float]:
+        return case.shape.partition(" in ")[2], list(TITLES).index(case.subject), case.work
 
-
-def rows_of(results: Results) -> Iterator[tuple[str, str, dict[str, float]]]:
-    """Each measure with its unit, and its value for the entrants that have one. Less is better."""
-    for case in sorted(results.cases, key=lambda case: list(TITLES).index(case.subject)):
-        tokens = case.work if case.subject in ("generate", "static") else 1
-        times = {f.name: t.median / 1e3 / tokens for f in case.figures if (t := f.time(case.clock))}
-        yield TITLES[case.subject], "ms", times
-        if case.subject == "train":
-            peaks = {f.name: f.peak_bytes / 2**30 for f in case.figures if f.peak_bytes}
-            yield "Training memory", "GiB", peaks
-
-
-def table(basket: Sequence[Results]) -> str:
-    rows = [["Config", "Work", *COLUMNS.values()], ["---"] * (2 + len(COLUMNS))]
+    rows: Rows = {}
     for results in basket:
-        for index, (title, unit, values) in enumerate(rows_of(results)):
-            best = min((values[name] for name in COLUMNS if name in values), default=0)
-            cells = [_cell(values, name, best) for name in COLUMNS]
-            rows.append([results.model * (index == 0), f"{title}, {unit}", *cells])
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([*lines, "", *(note for results in basket for note in _notes(results))])
+        for case in sorted(results.cases, key=place):
+            model = Path(results.model).stem if results.model.endswith(".json") else results.model
+            model += f" in {place(case)[0].upper()}" * bool(place(case)[0])
+            title = TITLES[case.subject]
+            title += f", batch {case.work:.0f}" * (case.subject == "decode" and case.work > 1)
+            tokens = case.work if case.subject in ("generate", "static") else 1
+            timed = {f: time for f in case.figures if (time := f.time(case.clock))}
+            rows[model, title, "ms"] = {f.name: t.median / 1e3 / tokens for f, t in timed.items()}
+            if case.subject in ("train", "lora"):
+                rows[model, "Its memory", f"GiB {title}"] = {
+                    figure.name: (figure.peak_bytes or 0) / 2**30 for figure in timed
+                }
+    return rows
 
 
-def _notes(results: Results) -> Iterator[str]:
-    """What the table can't show: a batch that had to be halved, and why a cell is empty."""
-    for case in results.cases:
-        where = f"{results.model}, {case.subject}"
-        if case.subject in ("prefill", "train") and case.shape != f"{BATCH}x2048":
-            yield f"- {where}: only {case.shape} fitted in memory."
-        for figure in case.figures:
-            if reason := figure.failure or figure.note:
-                yield f"- {where}, {figure.name}: {reason}"
+def table(rows: Rows) -> str:
+    lines = [["Config", "Work", "Stock", "Liger", "`torch.compile`", "kernelgen"], ["---"] * 6]
+    last = None
+    for (model, title, unit), values in rows.items():
+        best = min((values[name] for name in ENTRANTS if name in values), default=0)
+        cells = [_cell(values, name, best) for name in ENTRANTS]
+        lines.append([model * (model != last), f"{title}, {unit.split()[0]}", *cells])
+        last = model
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _cell(values: dict[str, float], name: str, best: float) -> str:
@@ -136,52 +121,63 @@ def _cell(values: dict[str, float], name: str, best: float) -> str:
     return text if name == "stock" else f"{text} ({values['stock'] / value:.2f}x)"
 
 
-def draw(basket: Sequence[Results], path: Path) -> None:
-    found = {(r.model, title): values for r in basket for title, _, values in rows_of(r)}
-    titles = ["generate", "Prefill", "Decode step", "Training step", "Training memory"]
-    bars = {"kernel": ("kernelgen", "#1f6feb"), "Liger": ("Liger", "#afb8c1")}
-    canvas = Canvas(figsize=(12, 3.8), layout="constrained")
-    canvas.suptitle(f"Gain over stock Transformers (the line), on an {basket[0].hardware}")
+def draw(rows: Rows, hardware: str, path: Path) -> None:
+    """For `generate`, the static route is what `torch.compile` gives."""
+    found = {(model, title): dict(values) for (model, title, _), values in rows.items()}
+    models = list(dict.fromkeys(model for model, _ in found))
+    for model in models:
+        if static := found.get((model, TITLES["static"])):
+            found[model, "generate"]["torch.compile"] = static["stock"]
+    titles = [title for name, title in TITLES.items() if name != "static"]
+    canvas = Canvas(figsize=(12, 4.8), layout="constrained")
+    canvas.suptitle(f"Speed against stock Transformers (the line), on an {hardware}")
     panels = canvas.subplots(1, len(titles), sharey=True)
     for axes, title in zip(panels, titles, strict=True):
-        for offset, (name, (label, colour)) in zip((-0.2, 0.2), bars.items(), strict=True):
-            gains = {}
-            for place, results in enumerate(basket):
-                values = found.get((results.model, title), {})
-                value = values.get(TRAIN if name == "kernel" and TRAIN in values else name)
-                gains |= {place + offset: values["stock"] / value} if value else {}
-            drawn = axes.barh(list(gains), list(gains.values()), 0.4, color=colour, label=label)
-            axes.bar_label(drawn, fmt="%.2fx", fontsize=8, padding=2, bbox=LABEL_BOX)
+        for offset, name in zip((-0.28, 0, 0.28), list(ENTRANTS)[:0:-1], strict=True):
+            gains = {
+                place + offset: values["stock"] / values[name]
+                for place, model in enumerate(models)
+                if name in (values := found.get((model, title), {}))
+            }
+            label = "kernelgen" if name == "kernel" else name
+            bars = axes.barh([*gains], [*gains.values()], 0.28, color=ENTRANTS[name], label=label)
+            axes.bar_label(bars, fmt="%.2fx", fontsize=8, padding=2, bbox=LABEL_BOX)
         axes.axvline(1, color="#24292f", linewidth=0.8, zorder=0)
-        axes.set_title(title + " (--train)" * title.startswith("Training"), fontsize=10, loc="left")
-        axes.set(xlim=(0, 1.25 * axes.get_xlim()[1]), xticks=[], ylim=(len(basket) - 0.5, -0.5))
-        axes.set_yticks(range(len(basket)), [results.model for results in basket], fontsize=9)
+        axes.set_title(title, fontsize=10, loc="left")
+        axes.set(xlim=(0, 1.25 * axes.get_xlim()[1]), xticks=[], ylim=(len(models) - 0.5, -0.5))
+        axes.set_yticks(range(len(models)), models, fontsize=9)
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    canvas.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    canvas.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     canvas.savefig(path, dpi=130)
+
+
+def report(folder: Path, chart: Path | None) -> None:
+    basket = list(saved_in(folder))
+    print(heading(basket[0]), table(rows_of(basket)), sep="\n\n")
+    for results in basket:
+        for case in results.cases:
+            for reason in filter(
+                None, [case.failure, *(f.failure or f.note for f in case.figures)]
+            ):
+                print(f"- {results.model}, {case.title}: {reason}")
+    if chart:
+        draw(rows_of(basket), basket[0].hardware, chart)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["run", "report"])
+    parser.add_argument("what", choices=["write", "run", "report"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("configs", nargs="*", default=list(BASKET))
-    parser.add_argument("--only", action="append", choices=MODEL_WORKLOADS)
     parser.add_argument("--chart", type=Path)
-    arguments = parser.parse_intermixed_args()
-    if arguments.what == "report":
-        files = [arguments.folder / f"{name}.json" for name in arguments.configs]
-        basket = [results_from(json.loads(file.read_text())) for file in files]
-        print(heading(basket[0]), table(basket), sep="\n\n")
-        if arguments.chart:
-            draw(basket, arguments.chart)
-        return
-    logging.getLogger("kernels").setLevel(logging.ERROR)
-    workloads.SIZES = workloads.Sizes(batch=BATCH)
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.configs:
-        run(arguments.folder, name, arguments.only or EAGER_WORKLOADS, find_gpu())
+    arguments = parser.parse_args()
+    if arguments.what == "write":
+        write(arguments.folder)
+    elif arguments.what == "report":
+        report(arguments.folder, arguments.chart)
+    else:
+        for run in RUNS:
+            time(arguments.folder, run)
 
 
 if __name__ == "__main__":

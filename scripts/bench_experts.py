@@ -2,7 +2,7 @@
 
     python scripts/bench_experts.py [MODEL...] [--liger]
 
-Each case is verified against the stock module in float32, and then timed in a CUDA graph.
+Each case is verified and timed as `kernelgen bench` does.
 """
 
 import argparse
@@ -22,7 +22,11 @@ from transformers import AutoConfig
 
 import kernelgen
 from kernelgen.benchmark.gpu import Call, Gpu, find_gpu
-from kernelgen.compare.tolerance import rms_bound, rms_error
+from kernelgen.benchmark.race import Entrant, Rules, race
+from kernelgen.benchmark.referee import floats_in
+from kernelgen.benchmark.results import Case, Results, Role
+from kernelgen.benchmark.run import versions
+from kernelgen.benchmark.table import table
 
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b": {
@@ -36,7 +40,6 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_local_experts": 32},
 }
 CASES = [(1, False), (16, False), (256, False), (8192, False), (8192, True)]
-ROUNDS = 7
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -81,77 +84,39 @@ def run(call: Experts, module: Any, tensors: tuple[Tensor, ...], backward: bool)
     return [y.detach(), *torch.autograd.grad(y, [x, shares, *module.parameters()], dy)]
 
 
-def verify(
-    experts: Any, calls: dict[str, Experts], tensors: tuple[Tensor, ...], back: bool
-) -> None:
-    precise = copy.deepcopy(experts).float()
-    precise.config._experts_implementation = "eager"
-    wide = tuple(t.float() if t.is_floating_point() else t for t in tensors)
-    exact = run(as_stock(precise), precise, wide, back)
-    stock, ours = (run(calls[name], experts, tensors, back) for name in ("stock", "kernel"))
-    # In parts, since Mixtral's gradients would take many GB as float32 copies.
-    parts = ([part for whole in one for part in whole.chunk(8)] for one in (ours, stock, exact))
-    for found, plain, truth in zip(*parts, strict=True):
-        if not rms_error(found, truth) <= rms_bound(plain, truth, torch.bfloat16):
-            raise SystemExit(f"The kernel is wrong at {len(tensors[0])} tokens.")
-
-
-def device_times(gpu: Gpu, entrants: dict[str, list[Call]]) -> dict[str, float]:
-    """Median microseconds a call. The entrants take turns, so that they share the card's heat."""
-    with gpu.timing():
-        for calls in entrants.values():
-            calls[0]()
-        graphs = {name: gpu.capture(calls, len(calls)) for name, calls in entrants.items()}
-        rounds = [{n: gpu.device_time(g, 3) for n, g in graphs.items()} for _ in range(ROUNDS)]
-    return {
-        name: statistics.median(times[name] for times in rounds) * 1e6 / (3 * len(calls))
-        for name, calls in entrants.items()
-    }
-
-
-def time_case(gpu: Gpu, experts: Any, tokens: int, backward: bool, liger: bool) -> str:
+def time_case(gpu: Gpu, experts: Any, tokens: int, backward: bool, liger: bool) -> Case:
     count = len(experts.down_proj)
     # With few tokens each call chooses other experts, or their weights would be found in L2.
     problems = [problem(experts.config, count, tokens) for _ in range(16 if tokens <= 16 else 1)]
-    calls = {"stock": as_stock(experts), "kernel": experts}
-    verify(experts, calls, problems[0], backward)
-    entrants: dict[str, list[Call]] = {
-        name: [partial(run, call, experts, tensors, backward) for tensors in problems]
-        for name, call in calls.items()
-    }
-    gpu.release()  # or garbage that is freed during a call would hide part of its peak
-    peaks = {name: gpu.peak_bytes(runs[0]) for name, runs in entrants.items()}
-    times = device_times(gpu, entrants | _limit(experts, problems))
-    if liger and tokens > 256:
-        rival = partial(run, as_liger(experts), experts, problems[0], backward)
-        times["Liger"], peaks["Liger"] = _kernel_time(rival), gpu.peak_bytes(rival)
-    words = [f"{name} {time:,.1f} us" for name, time in times.items()]
-    words += [
-        f"{name} peaks at {peak / 2**20:,.0f} MiB" for name, peak in peaks.items() if backward
-    ]
-    gpu.release()
-    return f"{times['stock'] / times['kernel']:.2f}x: {', '.join(words)}"
+    precise = copy.deepcopy(experts).float()
+    precise.config._experts_implementation = "eager"
+    wide = tuple(t.float() if t.is_floating_point() else t for t in problems[0])
+    exact = run(as_stock(precise), precise, wide, backward)
+    del precise, wide
+
+    def entrant(name: str, role: Role, call: Experts) -> Entrant:
+        return Entrant(
+            name, role, lambda: [partial(run, call, experts, p, backward) for p in problems]
+        )
+
+    entrants = [entrant("stock", "stock", as_stock(experts)), entrant("kernel", "kernel", experts)]
+    if tokens <= 256:
+        entrants.append(
+            Entrant("reading the chosen weights", "limit", partial(_sums, experts, problems))
+        )
+    elif liger:
+        entrants.append(entrant("Liger", "peer", as_liger(experts)))
+    figures = race(gpu, entrants, Rules(floats_in, exact, grad=backward))
+    return Case("experts", f"{tokens}{'+backward' * backward}", figures=figures)
 
 
-def _limit(experts: Any, problems: list[tuple[Tensor, ...]]) -> dict[str, list[Call]]:
-    """A sum that reads as many bytes as the chosen experts hold."""
-    if len(problems[0][0]) > 256:
-        return {}
+def _sums(experts: Any, problems: list[tuple[Tensor, ...]]) -> list[Call]:
+    """Each reads as many bytes as the chosen experts hold."""
     each = sum(weight[0].nbytes for weight in experts.parameters())
     chosen = statistics.mean(len(index.unique()) for _, index, *_ in problems)
     size = int(each * chosen) // 1024 * 1024
     buffers = torch.randn(1 + 2**28 // size, size // 4, device="cuda")  # more than L2 holds
-    return {"reading the chosen weights": [buffer.sum for buffer in buffers]}
-
-
-def _kernel_time(call: Call) -> float:
-    """Liger waits for the host, so it can't be captured. This sums its kernels, without gaps."""
-    call()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(ROUNDS):
-            call()
-        torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.key_averages()) / ROUNDS
+    return [buffer.sum for buffer in buffers]
 
 
 def main() -> None:
@@ -162,15 +127,13 @@ def main() -> None:
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"choose from {', '.join(MODELS)}, not {', '.join(unknown)}")
     gpu = find_gpu()
-    print(gpu.name, f"torch {torch.__version__}")
     torch.manual_seed(0)
     for name in options.models or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             experts = load_experts(MODELS[name], Path(scratch))
-            for tokens, backward in CASES:
-                liger = options.liger and name.startswith("qwen3")
-                line = time_case(gpu, experts, tokens, backward, liger)
-                print(f"{name}, {tokens} tokens{' with backward' * backward}: {line}", flush=True)
+            liger = options.liger and name.startswith("qwen3")
+            cases = tuple(time_case(gpu, experts, *case, liger) for case in CASES)
+        print(table(Results(True, "", name, gpu.name, versions(), cases, ())), flush=True)
 
 
 if __name__ == "__main__":

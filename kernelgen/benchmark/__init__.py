@@ -21,16 +21,17 @@ def bench(
     peers: Sequence[str] = (),
     use: Sequence[str] = (),
     trust_remote_code: bool = False,
+    quantized: str | None = None,
 ) -> Results:
     """Verify, then time, a project's kernels on the GPU, and save the figures under benchmarks/.
 
     `shapes`, `only` and `peers` take what the command's `--shape`, `--only` and `--peer` take.
-    `use` gives the mapping, where the card shows none.
+    `use` gives the mapping, where the card shows none. `quantized` is a format for the whole model.
     A case or a peer that fails is recorded in the results, and the rest still run.
     """
     found = find_project(project, any_author=True)
     refuse_a_model(found, model)
-    agenda = read_agenda(found, shapes=shapes, only=only, peers=peers)
+    agenda = read_agenda(found, shapes=shapes, only=only, peers=peers, quantized=quantized)
 
     from .gpu import find_gpu
 

@@ -1,8 +1,8 @@
 """A model with random weights made on the device: stock, with the package, and with Liger."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,7 +35,6 @@ class Contenders:
     stock: PreTrainedModel
     kernel: PreTrainedModel
     liger: Liger | None
-    variants: Mapping[str, PreTrainedModel] = field(default_factory=dict)  # with other packages
 
 
 def load_contenders(

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import metadata
 from itertools import groupby, product
 
@@ -15,6 +16,7 @@ from ..core.project import Project
 from ..loading.package import Package, require_uses
 from ..model import ModelSource
 from ..model.original import Originals
+from ..plan.formats import stored_in
 from . import saved
 from .agenda import Agenda, Shape, recipes_of
 from .contenders import Contenders, full_size, load_contenders, shallow
@@ -23,11 +25,12 @@ from .gpu import Gpu
 from .layers import time_layer
 from .liger import liger_installed
 from .payoff import judge, with_cases
+from .quantised import load_quantised
 from .race import describe
 from .results import Case, Results
 from .table import one_line_summary
 from .timed_sites import sites_to_time
-from .workloads import applies, time_workload
+from .workloads import obstacle, time_workload
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +96,7 @@ class _Runner:
     ) -> None:
         self.package, self.source, self.agenda, self.gpu = package, source, agenda, gpu
         self.recipes = recipes_of(project)
+        self.with_liger = "liger" in agenda.peers and liger_installed()
 
     def cases(self) -> Iterator[Case]:
         shapes = self.agenda.shapes
@@ -106,8 +110,7 @@ class _Runner:
             self.gpu.release()
 
     def _load(self, source: ModelSource) -> Contenders:
-        with_liger = "liger" in self.agenda.peers and liger_installed()
-        return load_contenders(source, self.package, self.gpu.device, with_liger=with_liger)
+        return load_contenders(source, self.package, self.gpu.device, with_liger=self.with_liger)
 
     def _layer_cases(self, widths: tuple[int, ...], shapes: list[Shape]) -> Iterator[Case]:
         uses = self.package.uses
@@ -139,22 +142,32 @@ class _Runner:
             return Case(site.use.layer, str(shape), failure=describe(error))
 
     def _model_cases(self) -> Iterator[Case]:
+        """A quantised checkpoint is timed in its own format."""
+        format = self.agenda.quantized or next(iter(stored_in(self.source.config).formats), None)
+        for case in self._workload_cases(format):
+            yield replace(case, shape=f"{case.shape} in {format}".strip()) if format else case
+
+    def _workload_cases(self, format: str | None) -> Iterator[Case]:
         try:
             self.gpu.release()
-            models = self._load(full_size(self.source))
+            if format:
+                given = self.source, self.package, self.gpu.device, format
+                models = load_quantised(*given, with_liger=self.with_liger)
+            else:
+                models = self._load(full_size(self.source))
         except Exception as error:
             failure = describe(error)
-            yield from (Case(name, "", True, failure=failure) for name in self.agenda.workloads)
+            yield from (Case(w.name, "", True, failure=failure) for w in self.agenda.workloads)
             return
         for workload in self.agenda.workloads:
-            if not applies(workload, models.stock):
-                log.info("Skipping %s: %s isn't a decoder alone", workload, self.source.name)
+            if reason := obstacle(workload.name, models.stock):
+                log.info("Skipping %s in %s: %s", workload.name, self.source.name, reason)
                 continue
             try:
                 self.gpu.release()
                 case = time_workload(workload, self.gpu, models, self.agenda.peers)
             except Exception as error:
-                case = Case(workload, "", True, failure=describe(error))
+                case = Case(workload.name, "", True, failure=describe(error))
             yield case
 
 

@@ -37,7 +37,7 @@ def time_shares(
             tokens = longest_sequence(model, sizes.sequence)
             prefill = workloads.prefill_call(model, sizes.batch, tokens)
             decode = workloads.prefill_call(model, 1, 1)
-            if workloads.applies("decode", model):
+            if not workloads.obstacle("decode", model):
                 cache = DynamicCache(config=model.config)
                 step = workloads.next_token_call(model, cache, sizes.prompt)
                 decode = partial(_then_rewind, step, cache)

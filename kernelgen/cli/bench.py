@@ -26,7 +26,8 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="Time just layers, model, or of the model: generate, prefill, decode, train, "
-            "static. Only when named: lora, lora-decode, autocast. Repeatable.",
+            "static. Only when named: lora, lora-decode, autocast. Add :BATCH or :BATCHxTOKENS for "
+            "other sizes. Repeatable.",
         ),
     ] = None,
     peers: Annotated[
@@ -37,6 +38,10 @@ def bench(
             help="Compare with just these, beside stock eager: eager, compile, liger, torch, "
             "compile-model. Default: all but the last, which takes minutes. Repeatable.",
         ),
+    ] = None,
+    quantized: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="Quantise the whole model to nf4, w4a16 or fp8."),
     ] = None,
     use: Uses = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -52,6 +57,7 @@ def bench(
             shapes=shapes or (),
             only=only or (),
             peers=peers or (),
+            quantized=quantized,
             use=use or (),
             trust_remote_code=trust_remote_code,
         ),

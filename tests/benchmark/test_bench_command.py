@@ -60,8 +60,9 @@ def test_shapes_alone_leave_the_model_out(project):
     assert (everything.shapes, len(everything.workloads)) == (USUAL_SHAPES, 5)
     assert "compile-model" not in everything.peers
     assert (shaped.shapes, shaped.workloads) == ((Shape(7),), ())
-    chosen = read_agenda(project, only=["Train, prefill"])
-    assert (chosen.shapes, chosen.workloads) == ((), ("prefill", "train"))
+    chosen = read_agenda(project, only=["Train : 2 X 64, prefill", "train:8"], quantized=" FP4")
+    assert chosen.workloads == (("prefill", 0, 0), ("train", 2, 64), ("train", 8, 0))
+    assert (chosen.shapes, chosen.quantized) == ((), "nf4")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,9 @@ def test_shapes_alone_leave_the_model_out(project):
         *((["--shape", text], "Can't read") for text in ("", "0", "4x", "1x2x3x4", "1 6", "1+b")),
         (["--shape", "1x64x96"], "has none"),
         (["--peer", "ligre"], "Did you mean liger?"),
+        (["--only", "decode:0"], "BATCHxTOKENS"),
+        (["--only", "model:4"], "BATCHxTOKENS"),
+        (["--quantized", "nf4,fp8"], "one format"),
         (["--only", "layer"], "Did you mean layers?"),
     ],
 )

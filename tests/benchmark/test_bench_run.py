@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from transformers.models.qwen3 import modeling_qwen3
 
 from kernelgen.benchmark import card_section, run, workloads
+from kernelgen.benchmark.agenda import Workload
 from kernelgen.benchmark.contenders import Contenders, load_contenders, load_stock, random_weights
 from kernelgen.benchmark.liger import Liger, take_back_patches
 from kernelgen.benchmark.shares import time_shares
@@ -56,6 +57,19 @@ def test_the_whole_model_runs_every_workload(tmp_path):
     titles.append("static 2 tokens")
     assert [case.title for case in results.cases] == titles
     assert all(case.rate(figure) > 0 for case in results.cases for figure in case.figures)
+
+
+def test_workloads_at_other_sizes_on_quantised_weights(tmp_path):
+    only = ["generate:3x8", "decode:2x7", "train", "lora:1x6"]
+    results = bench_on_cpu(write_project(tmp_path, ["rmsnorm"]), only=only, quantized="nf4")
+    assert failures(results) == {}
+    assert [(case.title, case.work) for case in results.cases] == [
+        ("generate 3 tokens after 3x8 in nf4", 9),
+        ("decode token 8 of 2 rows in nf4", 2),
+        ("lora 1x6 in nf4", 6),
+    ]
+    dense = bench_on_cpu(write_project(tmp_path, ["rmsnorm"]), only=["decode"])
+    assert results.cases[1].figures[0].peak_bytes < 0.6 * dense.cases[0].figures[0].peak_bytes
 
 
 def test_the_fine_tuning_workloads_leave_the_models_as_they_were(tmp_path):
@@ -125,7 +139,7 @@ def test_a_decode_step_can_be_replayed_past_the_end_of_its_cache(tmp_path):
     )
     assert models.stock.lm_head.weight.data_ptr() == models.kernel.lm_head.weight.data_ptr()
     with torch.no_grad():
-        step = workloads.decode_step(models.kernel)
+        step = workloads.decode_step(models.kernel, 1, 5)
         first = step()
         assert all(torch.equal(step(), first) for _ in range(12))
 
@@ -189,5 +203,5 @@ def test_example_inputs_are_used_and_named(tmp_path):
 
     weights = random_weights(source, Cpu.device)
     models = Contenders(*(load_stock(source, weights, Cpu.device) for _ in range(2)), None)
-    case = workloads.time_workload("prefill", Cpu(), models, ())
+    case = workloads.time_workload(Workload("prefill"), Cpu(), models, ())
     assert (case.title, case.work, case.unit) == ("prefill example inputs", 1, "calls/s")

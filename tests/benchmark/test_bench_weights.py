@@ -44,6 +44,6 @@ def test_a_deep_model_in_bfloat16_stays_near_float32(changes, tmp_path):
 )
 @torch.no_grad()
 def test_a_hybrid_models_decode_step_is_the_same_each_time(changes, tmp_path):
-    step = decode_step(stock(tmp_path, **changes))
+    step = decode_step(stock(tmp_path, **changes), 2, 5)
     first = step()
     assert all(torch.equal(step(), first) for _ in range(3))
