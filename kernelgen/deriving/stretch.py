@@ -96,9 +96,10 @@ class Stretch:
 
     @property
     def gains(self) -> bool:
-        """PyTorch's own poolings and batch norms are far from the speed of memory."""
-        is_slow = self.traced.program.pooled or self.traced.recording.statistics
-        return self.launches_saved > 0 or bool(is_slow)
+        """PyTorch's own poolings, and its norms over few rows, are far from the speed of memory."""
+        program, steps = self.traced.program, self.traced.recording.steps
+        norms = {"batch_norm", "instance_norm", *["layer_norm"] * program.may_split_rows}
+        return self.launches_saved > 0 or bool(program.pooled or steps & norms)
 
     @cached_property
     def _names(self) -> list[str]:
