@@ -8,6 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..core.errors import KernelgenError
 from ..loading.package import Package
 from ..model import ModelSource
@@ -41,6 +43,8 @@ def results(
 ) -> Iterator[CheckResult]:
     with ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=scratch_under)))
+        # In TF32, their default, convolutions differ by algorithm far more than a kernel may.
+        cleanup.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         kind: Any = Subject if package.has_model else ExampleSubject
         subject = kind(package, source, options, scratch, on_step, cleanup)
         loader_log = logging.getLogger("kernels")  # it warns of each layer that has no kernel

@@ -125,11 +125,11 @@ def watching_memory(on_access: Callable[[str, np.ndarray], None]) -> Iterator[No
 
 @contextmanager
 def emulating_gpu() -> Iterator[None]:
-    """Give the interpreter what it lacks of a GPU: libdevice, TF32 matmuls and autotuning."""
+    """Give the interpreter what it lacks of a GPU: libdevice, TF32, sums in a tree, autotuning."""
     from triton.language.extra import libdevice
     from triton.language.extra.cuda import libdevice as cuda_libdevice
     from triton.runtime.autotuner import Autotuner
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, ReduceOps
 
     dot = InterpreterBuilder.create_dot
 
@@ -138,8 +138,16 @@ def emulating_gpu() -> Iterator[None]:
             a, b = (type(x)(_as_tf32(x.data), x.dtype) for x in (a, b))
         return dot(builder, a, b, total, precision, *rest)
 
+    def sum_in_a_tree(reduction: Any, x: Any) -> Any:
+        """NumPy adds in pairs only along contiguous memory. One by one is far less accurate."""
+        values, axis = x.handle.data, reduction.axis
+        if axis is not None and values.ndim > 1:
+            values = np.moveaxis(np.ascontiguousarray(np.moveaxis(values, axis, -1)), -1, axis)
+        return reduction.to_tensor(np.sum(values, axis, keepdims=reduction.keep_dims), x.dtype)
+
     with ExitStack() as patches:
         patches.enter_context(patch.object(InterpreterBuilder, "create_dot", tf32_dot))
+        patches.enter_context(patch.object(ReduceOps, "sum", sum_in_a_tree))
         # Nothing can be timed here, so every config ties and the first one wins.
         patches.enter_context(patch.object(Autotuner, "_bench", lambda *_, **__: [0.0] * 3))
         for module in (libdevice, cuda_libdevice):

@@ -4,8 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 from .code import in_order
 from .trace.pools import POOLS
-from .trace.reductions import COUNT, REDUCTIONS, row_mean
+from .trace.reductions import REDUCTIONS, row_mean
 from .trace.values import SUM, WINDOW_SUM, Node, Primitive, Traced, lifted, node
+
+# A gradient that is summed already, in a form that the kernel's own sum leaves as it is.
+_ONCE = Primitive("once", "split_rows.only_once({0}, this_row)", hint="term")
 
 
 def differentiate(
@@ -33,7 +36,9 @@ def differentiate(
         if taps and not has_taps(target):
             gradient = _summed(WINDOW_SUM, gradient)
         if spans_columns != has_columns(target):
-            gradient = _summed(SUM, gradient) if spans_columns else gradient / COUNT
+            gradient = (
+                _summed(SUM, gradient) if spans_columns else Traced(node(_ONCE, gradient.node))
+            )
         found[target] = found[target] + gradient if target in found else gradient
 
     for result, gradient, spans_columns in seeds:

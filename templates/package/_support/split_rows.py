@@ -88,6 +88,12 @@ def first(chosen: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constex
 
 
 @triton.jit
+def only_once(x: tl.tensor, row: tl.tuple) -> tl.tensor:
+    """`x` at the first of the elements that are reduced together, and zero at the others."""
+    return tl.where((row[3] == 0) & (tl.arange(0, row[0].shape[1])[None, :] == 0), x, 0.0)
+
+
+@triton.jit
 def total_of_squares(
     x: tl.tensor, centre: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constexpr
 ) -> tl.tensor:
