@@ -79,3 +79,26 @@ def test_a_norms_weights_are_no_longer_ones_and_zeros():
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         assert tensor.unique().numel() == 16
     assert norm.running_var.min() > 0
+
+
+def test_a_product_stays_one_though_the_code_would_run_without():
+    class ByHead(nn.Module):
+        def __init__(self, heads, width):
+            super().__init__()
+            self.shape, self.norm = (heads, width), nn.LayerNorm(width)
+
+        def forward(self, x):
+            return self.norm(x.view(len(x), -1, *self.shape))
+
+    example = Example(ByHead, lambda: [32, 128], lambda: [torch.rand(8, 2048, 4096)])
+    shrinker = Shrinker(example)
+    call = example.build(shrinker.small, CPU)
+    assert call.args[0].shape[-1] == math.prod(call.module.shape) < 1024
+    assert shrinker.true(2**20)["size 32 with 128 with 4096"] is not None
+
+
+def test_the_code_takes_the_branch_that_it_takes_at_its_own_sizes():
+    def total(x):
+        return x.square().sum(-1) if x.shape[-1] > 500 else x.sum(-1)
+
+    assert 500 < small(total, [], lambda: [torch.rand(2048, 4096)]).args[0].shape[-1] < 4096

@@ -25,9 +25,8 @@ from ..nested import map_tensors, tensors_in
 from ..quiet import own_randomness, quietly
 from .example import CPU, Example, called
 from .importing import Folders, from_root, is_installed, is_own, root_of
-from .shrinking import Shrinker
+from .shrinking import MOST_NUMBERS, Shrinker
 
-MOST_NUMBERS = 2**25  # in one tensor of an example that is run for a proof
 _ADD_THESE = """Add {what} to {where}, or to a file that you name with --example:
 {init}
 def get_inputs():  # the arguments of {callee}

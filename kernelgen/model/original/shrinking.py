@@ -1,12 +1,15 @@
 """Finding other sizes at which an example still runs. Each is tried on the meta device."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, product
+from functools import cached_property, partial
+from itertools import accumulate, chain, product
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..nested import tensors_in
@@ -17,6 +20,8 @@ SMALL = 2**14  # numbers in an example's largest tensor, up to which it is taken
 AFFORDABLE = 2**16
 LARGEST_SETTING = 8  # a smaller argument is more likely an axis, a stride or a window than a size
 MOST_WEIGHTS = 2**28  # in one tensor. A check holds several copies of it, some in float64
+MOST_NUMBERS = 2**25  # in one tensor of an example that is run for a proof
+_RESHAPES = (torch.reshape, Tensor.reshape, Tensor.view, Tensor.unflatten)
 MOST_STEPS = 2000
 # For the rows and for each other size, by the largest rank among the inputs.
 _AIMS = {1: (13, 601), 2: (13, 83), 3: (3, 21), 4: (3, 11), 5: (3, 5)}
@@ -27,6 +32,7 @@ class _Aim(NamedTuple):
     # Different sizes had better stay different, so that a kernel can't confuse two axes unseen.
     # That is given up if it takes too many numbers.
     is_tight: bool = False
+    any_steps: bool = False  # the code may take other steps than at its own sizes
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Outline:
     inputs: list[tuple[int, ...]]
     weights: list[tuple[int, ...]]
     steps: list[tuple[int, ...]]
+    regroupings: list[set[tuple[int, int]]]  # see `_Steps`
     error: Exception | None  # the meta device has no values, so right code may stop there too
 
     @property
@@ -51,11 +58,13 @@ class Outline:
         alike = type(self.error) is type(other.error) and len(self.steps) == len(other.steps)
         return self.error is None or alike
 
-    def broadcasts_like(self, other: "Outline") -> bool:
+    def traces_like(self, other: "Outline", any_steps: bool) -> bool:
         """A size of one broadcasts, so the tracer would take other steps for it."""
         pairs = [*zip(self.inputs + self.weights, other.inputs + other.weights, strict=False)]
-        if len(self.steps) == len(other.steps):
+        if len(self.steps) == len(other.steps) and self.regroupings == other.regroupings:
             pairs += zip(self.steps, other.steps, strict=True)
+        elif not (any_steps or other.error):  # a branch on a size, or a loop over one
+            return False
         return all([min(n, 2) for n in a] == [min(n, 2) for n in b] for a, b in pairs)
 
 
@@ -63,12 +72,18 @@ class _Steps(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.shapes: list[tuple[int, ...]] = []
+        # For each reshape, where its two shapes divide the elements alike. A size of -1 would let
+        # the code run on though a width is no longer the product of the heads and their size.
+        self.regroupings: list[set[tuple[int, int]]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(self.shapes) > MOST_STEPS:
             raise TimeoutError("It loops over a long axis.")
         result = func(*args, **kwargs or {})
         self.shapes += [tuple(tensor.shape) for tensor in tensors_in(result)]
+        if func in _RESHAPES and args:
+            old, new = (enumerate(accumulate(t.shape, operator.mul)) for t in (args[0], result))
+            self.regroupings.append({(i, j) for (i, a), (j, b) in product(old, new) if a == b})
         return result
 
 
@@ -98,10 +113,10 @@ class Shrinker:
             error = raised
         given = (call.args, call.kwargs), [*call.module.parameters(), *call.module.buffers()]
         inputs, weights = ([tuple(tensor.shape) for tensor in tensors_in(part)] for part in given)
-        return Outline(inputs, weights, steps.shapes, error)
+        return Outline(inputs, weights, steps.shapes, steps.regroupings, error)
 
-    def _fits(self, sizes: Sizes) -> bool:
-        return bool((found := self.outline(sizes)) and found.broadcasts_like(self.full))
+    def _fits(self, sizes: Sizes, any_steps: bool = False) -> bool:
+        return bool((found := self.outline(sizes)) and found.traces_like(self.full, any_steps))
 
     @cached_property
     def free_rows(self) -> Sizes:
@@ -128,10 +143,12 @@ class Shrinker:
         rows, aim = _AIMS[min(max([1, *map(len, self.shapes)]), max(_AIMS))]
         if start.rows and start.rows[0] > rows and self._fits(start.with_rows(rows)):
             start = start.with_rows(rows)
-        roomy = self._shrunk(start, _Aim(aim))
-        if self._largest(roomy) <= AFFORDABLE:
-            return roomy
-        return min(roomy, self._shrunk(start, _Aim(min(aim, 4), is_tight=True)), key=self._largest)
+        best = self._shrunk(start, _Aim(aim))
+        if self._largest(best) > AFFORDABLE:
+            best = min(best, self._shrunk(start, _Aim(4, is_tight=True)), key=self._largest)
+        if self._largest(best) > MOST_NUMBERS // 8:
+            best = min(best, self._shrunk(start, _Aim(aim, any_steps=True)), key=self._largest)
+        return best
 
     def _largest(self, sizes: Sizes) -> int:
         return (self.outline(sizes) or self.full).largest
@@ -141,14 +158,15 @@ class Shrinker:
         at_once = start
         for size in large:
             at_once = at_once.changed({size: next(self._smaller(size, aim, at_once), size)})
-        if self._fits(at_once):
+        fits = partial(self._fits, any_steps=aim.any_steps)
+        if fits(at_once):
             return at_once
 
         sizes = start
         for size in large:
             if size not in sizes.table:
                 moves = self._moves(size, aim, sizes, [n for n in large if n > size])
-                sizes = next(filter(self._fits, map(sizes.changed, moves)), sizes)
+                sizes = next(filter(fits, map(sizes.changed, moves)), sizes)
         return sizes
 
     def _moves(self, size: int, aim: _Aim, sizes: Sizes, larger: list[int]) -> Iterator[Any]:
@@ -210,7 +228,14 @@ class Shrinker:
         if self.full.is_within(most):
             return {"": self.free_rows}
         small = self.small
-        each = {f"size {n}": self._within(small.changed({n: n}), most) for n in small.table}
+        free = [n for n in small.table if self._fits(small.changed({n: n}))]
+        groups = [*([n] for n in free), sorted(small.table.keys() - free)]  # the last are tied
+        each = {
+            f"size {' with '.join(map(str, group))}": self._within(
+                small.changed({n: n for n in group}), most
+            )
+            for group in filter(None, groups)
+        }
         if (rows := small.rows) and rows[0] != rows[1]:
             many = small.with_rows(rows[0])
             each[f"{rows[0]} rows"] = many if self._within(many, most) is many else None
