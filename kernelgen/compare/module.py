@@ -87,6 +87,16 @@ def spreadable(call: Call) -> set[int]:
     return free
 
 
+def takes_any_values(call: Call) -> bool:
+    tensors = enumerate(tensors_in((call.args, call.kwargs)))
+    floats = [index for index, tensor in tensors if tensor.is_floating_point()]
+    try:
+        _results(copy.deepcopy(call.module), spread(call, floats), torch.float32, 0, False)
+    except Exception:  # the code's own refusal
+        return False
+    return True
+
+
 def spread(call: Call, free: Collection[int], seed: int = 0) -> Call:
     """With values on both sides of zero, and beyond one, in those of its tensors.
 

@@ -333,6 +333,13 @@ VARIED = {
         """,
         inputs="[torch.rand(4096, 4096).softmax(-1), torch.rand(4096, 4096).softmax(-1)]",
     ),
+    "probabilities": source(
+        """
+        def Model(p, labels):
+            return torch.exp(-F.binary_cross_entropy(p, labels, reduction="none")) * 2
+        """,
+        inputs="[torch.rand(8, 16), torch.randint(2, (8, 16)).float()]",
+    ),
     "a function in bfloat16": source(
         """
         from torch.nn.functional import silu

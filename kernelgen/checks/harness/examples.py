@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...compare.module import in_float32, repeatable, spread, spreadable
+from ...compare.module import in_float32, repeatable, spread, spreadable, takes_any_values
 from ...compare.sites import Site
 from ...compare.tensors import Tensors
 from ...core.card import Use
@@ -119,6 +119,10 @@ class ExampleSubject(Subject):
     def _spreadable(self) -> dict[Use, set[int]]:
         return {use: spreadable(in_float32(o.small)) for use, o in self.originals.items()}
 
+    @shared
+    def _takes_any_values(self) -> dict[Use, bool]:
+        return {use: takes_any_values(in_float32(o.small)) for use, o in self.originals.items()}
+
     def example(self, use: Use, sizes: Sizes | None = None) -> Call:
         """Its values are spread, wherever the code takes that."""
         original, device = self.originals[use], torch.device(self.device)
@@ -155,6 +159,7 @@ class ExampleSubject(Subject):
             width=given[0].shape[-1] if given and given[0].ndim else 1,
             by_row=False,
             note=note,
+            takes_any_values=self._takes_any_values[use],
             overwrites=self.originals[use].overwrites,
             differentiable=self.originals[use].is_differentiable,
         )

@@ -56,6 +56,8 @@ class Pair:
     note: str = ""  # which of its sizes are true, or aren't
     brief: bool = False  # it gets fewer cases, to save the interpreter's time
     overwrites: bool = False  # the stock code writes to an argument
+    # False if it raises on some values, as for probabilities. On a GPU that would end the process.
+    takes_any_values: bool = True
 
     @property
     def setup(self) -> Setup:

@@ -19,7 +19,9 @@ def _repeats(trial: Trial) -> float:
     trial.reference  # noqa: B018  (if the stock module can't do this, stop here)
     first = trial.run_kernel().results
     kept = {name: tensor.clone() for name, tensor in first.items()}
-    trial.run_kernel(map_tensors(_negated, trial.arguments))
+    trial.run_kernel(
+        map_tensors(_negated if trial.pair.takes_any_values else _flipped, trial.arguments)
+    )
     for name in kept:
         if not same_bits(first[name], kept[name]):
             raise Failed(f"A later call overwrote the {name}.", "a buffer is used again.")
@@ -45,3 +47,8 @@ def _repeats(trial: Trial) -> float:
 
 def _negated(tensor: torch.Tensor) -> torch.Tensor:
     return (-tensor.detach()).requires_grad_() if tensor.requires_grad else tensor
+
+
+def _flipped(tensor: torch.Tensor) -> torch.Tensor:
+    flipped = tensor.detach().flatten().flip(0).view(tensor.shape)
+    return flipped.requires_grad_() if tensor.requires_grad else tensor

@@ -5,6 +5,7 @@ import torch
 from ..harness.cases import FEW, ONE, Change, LayerCase
 from ..harness.layer_trial import try_all
 from ..harness.subject import Subject
+from ..harness.verdict import Skipped
 
 VALUES: dict[str, Change] = {
     "all zeros": torch.zeros_like,
@@ -28,6 +29,9 @@ def run(subject: Subject) -> str:
         for note, values in (VALUES | IN_FLOAT32 if dtype == torch.float32 else VALUES).items()
         for size, grad in ((ONE, False), (FEW, True))
         for pair in subject.pairs
+        if pair.takes_any_values
     ]
+    if not cases:
+        raise Skipped("The code refuses values of another kind than its example's.")
     cause = "a sum or a square in 16 bits, an exp that overflows, or eps in the wrong place."
     return try_all(subject, cases, cause)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -75,11 +76,13 @@ def _wrappable(layer: nn.Module) -> list[str]:
 
 def _calls_them(trial: Trial) -> float:
     """Negate each projection's weights, and its output: only calling it gives the stock result."""
-    for path in _wrappable(trial.kernel):
+    # A person's own code may read a weight itself, so it gets the same changes.
+    modules = [trial.kernel] if trial.setup.package.has_model else [trial.kernel, trial.stock]
+    for module, path in product(modules, _wrappable(trial.kernel)):
         with torch.no_grad():
-            for parameter in trial.kernel.get_submodule(path).parameters():
+            for parameter in module.get_submodule(path).parameters():
                 parameter.neg_()
-        WAYS[trial.case.note](trial.kernel, path)
+        WAYS[trial.case.note](module, path)
     try:
         return trial.verify()
     except Failed as failure:
