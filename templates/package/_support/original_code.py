@@ -7,9 +7,10 @@ global `swish` of its `forward`, and `forward^` is what `super().forward` calls.
 
 import functools
 import hashlib
+import operator
 from collections.abc import Mapping
 from enum import Enum
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -21,6 +22,8 @@ from .stock_code import fingerprint, function_name, home_of
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, slice, type(...))
 _NO_STATE = (*_PLAIN, ModuleType, torch.Tensor, Enum)
 _DEEPEST = 4
+
+_passed: dict[str, list[Any]] = {}  # by marks, what was last found to have them
 
 
 class Watched(NamedTuple):
@@ -40,7 +43,7 @@ class Watched(NamedTuple):
 def found_at(module: nn.Module, path: str) -> Any:
     found: Any = module
     for name in path.split("."):
-        if isinstance(found, FunctionType):
+        if type(found) is FunctionType:
             found = global_of(found, name)
         elif not isinstance(found, nn.Module):
             found = getattr(found, name, None)
@@ -86,8 +89,29 @@ def marks(value: Any) -> str:
 
 
 def _has_marks(value: Any, expected: str) -> bool:
+    if type(value) is FunctionType:
+        parts = [value, value.__code__, value.__defaults__]
+        parts += (value.__kwdefaults__ or {}).values()
+    else:
+        parts = [value]
+    if (last := _passed.get(expected)) and all(map(operator.is_, parts, last)):
+        return True
     known = expected.split(" ")
-    return _mark(value, False) in known or _mark(value, True) in known
+    if _mark(value, False) not in known and _mark(value, True) not in known:
+        return False
+    if _is_fixed(value):  # marking takes longer than a small launch
+        _passed[expected] = parts
+    return True
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether it can change only by being replaced, or a function by having its parts replaced."""
+    if type(value) is FunctionType:
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return _is_fixed(defaults) and not hasattr(value, "__wrapped__")
+    if type(value) is tuple:
+        return all(map(_is_fixed, value))
+    return isinstance(value, (*_PLAIN, ModuleType, type, BuiltinFunctionType))
 
 
 def _has_marks_when_traced(value: Any, expected: str) -> bool:
