@@ -50,7 +50,7 @@ def quantised(
     """A checkpoint of `dense` in this format, with the size of group that `stored` has, if any."""
     if not is_installed(format):
         raise Refused(f"{format} needs its library: pip install {METHODS[format]}")
-    kind, where = dense.model_class, {"device_map": {"": device}}
+    kind, where = dense.model_class, dict[str, Any](device_map={"": device})
 
     def unquantised(**options: Any) -> Any:
         given = {"config": dense.config, "state_dict": random_weights(dense, device)}

@@ -58,7 +58,8 @@ def _is_lookup(node: ast.expr) -> bool:
     """`super()` and arithmetic on sizes stay where they are."""
     if isinstance(node, ast.Subscript):
         return isinstance(node.value, ast.Attribute) and node.value.attr == "shape"
-    return isinstance(node, ast.Call) and ast.unparse(node.func).startswith(("super", "math."))
+    name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    return name == "super" or name.startswith("math.")
 
 
 def _label(node: ast.expr) -> str:

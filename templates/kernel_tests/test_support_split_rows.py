@@ -1,4 +1,3 @@
-import pytest
 import torch
 from accuracy import assert_matches, random
 
@@ -13,8 +12,12 @@ PLAIN = {
 }
 
 
-@pytest.mark.parametrize("kind", PLAIN)
-def test_merge_parts(kind):
+def test_merge_parts():
+    for kind in PLAIN:
+        compare(kind)
+
+
+def compare(kind):
     def merged(x):
         """`x` is [totals, repeats, width]."""
         parts = [torch.stack(PLAIN[kind](block), 1) for block in x.split(8, -1)]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import DEVICE
+from accuracy import DEVICE, DTYPES
 from derived_code import Layer, assert_same
 from torch import nn
 
@@ -54,7 +54,8 @@ def test_it_is_derived_from_shapes_alone_and_its_example_is_small(layer):
 )
 def test_any_other_convolution(layer, conv):
     stock = Block(conv).eval()
-    assert_same(layer.on(stock), stock, images())
+    for dtype in DTYPES:
+        assert_same(layer.on(stock), stock, images(), dtype=dtype)
 
 
 def test_a_hook_on_the_convolution_sees_its_whole_result(layer):

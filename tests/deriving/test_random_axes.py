@@ -27,7 +27,7 @@ ALONG = [
 ALONG_ONE = ["{0}.softmax({dim})", "{0}.log_softmax({dim})", "{0}.relu().max({dim}, True).values"]
 NORMS = [
     *("F.group_norm({0}, groups, weight, weight)", "F.group_norm({0}, groups)"),
-    *("F.instance_norm({0}, bias=weight)", "F.batch_norm({0}, None, None, weight, None, True)"),
+    *("F.instance_norm({0}, weight=weight)", "F.batch_norm({0}, None, None, weight, None, True)"),
     "F.adaptive_avg_pool{rank}d({0}, 1)",
 ]
 

@@ -35,6 +35,11 @@ class KernelPrinter:
         self.row, self.col = program.row, program.col
         self.in_passes = program.may_split_rows
         self.splits_rows = bool(self.col) and (self.in_passes or not program.reduces)
+        # With few elements for each address, 64-bit arithmetic would take most of the time.
+        is_costly = self.in_passes or program.is_crossed
+        self.index = (
+            "INDEX" if is_costly and not (program.pooled or program.strided) else "tl.int64"
+        )
         self.width = "WIDTH" if program.has_fixed_width else "width"
         self.block = "BLOCK_ROWS" if self.col else "BLOCK"
         self.ports = {port.name: port for port in (*program.inputs, *program.outputs)}
@@ -131,7 +136,7 @@ class KernelPrinter:
         # Only sizes that affect the alignment of a row's start are worth compiling for.
         inner = [program.spans[-1], self.col, *[self.row] * program.is_crossed]
         outer = [span.size for span in spans if span not in inner]
-        constants = ["WIDTH"] * (self.width == "WIDTH") + [self.block]
+        constants = [name for name in (self.width, self.index) if name.isupper()] + [self.block]
         for name in ("this_row", "count") * self.in_passes:  # a gradient may need no reduction
             uses = [line for line in body if re.search(rf"\b{name}\b", line)]
             body = [line for line in body if [line] != uses]
@@ -154,14 +159,14 @@ class KernelPrinter:
         return [s for s in self.program.spans if s is not self.col or self.splits_rows]
 
     def _position(self, loops: bool = False) -> list[str]:
-        """Where this program is in the grid. Offsets are 64-bit, for tensors past 2^31 elements."""
+        """Where this program is in the grid. Past 2^31 elements, offsets need 64 bits."""
         names = {span: (span.index, span.size) for span in self.program.fixed}
         names[self.row] = ("split", "splits") if loops else (self._row_block, "row_blocks")
         (outermost, _), *steps = (names.get(s, ("col_block", "col_blocks")) for s in self._grid)
         counts = {"row_blocks": f"tl.cdiv({self.row.size}, {self.block})"}
         counts |= {} if self.in_passes else {"col_blocks": f"tl.cdiv({self.width}, BLOCK_COLS)"}
         lines = [f"{size} = {counts[size]}" for _, size in steps if size in counts]
-        lines.append(f"{outermost} = tl.program_id(0).to(tl.int64)")
+        lines.append(f"{outermost} = tl.program_id(0).to({self.index})")
         for index, size in reversed(steps):
             lines.append(f"{outermost}, {index} = {outermost} // {size}, {outermost} % {size}")
         start = "col_block * BLOCK_COLS + " * self.splits_rows
@@ -238,7 +243,7 @@ class KernelPrinter:
         spans = [span for span in self.program.spans if span is not self.col]
         spans.sort(key=lambda s: [axis in reduced for axis in (*s.axes[-1:], *s.axes[:1])])
         number = self._offset([(span.index, span.size) for span in spans])
-        place = f"{number}, row < rows, in_row, col_block, row_repeats, row_parts, count"
+        place = f"{number}, row < rows, in_row, col_block, row_repeats, row_parts, {self.width}"
         return [f"this_row = split_rows.locate(scratch_ptr, {place}, PASS)"]
 
     def _has(self, port: Port, span: Span | None) -> bool:

@@ -1,7 +1,7 @@
 """A convolution whose bias and layout are left to the kernel that follows it.
 
-cuDNN computes with the channels last. Given PyTorch's usual layout it transposes the input and
-the result, and PyTorch then adds the bias: three passes over memory that a kernel does on its way.
+On tensor cores, cuDNN computes with the channels last. Given PyTorch's usual layout it transposes
+the result back, and PyTorch then adds the bias: two passes over memory that a kernel saves.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import backend
-from .runtime import opaque, use_kernel
+from .runtime import autocast_dtype, opaque, use_kernel
 from .stock import Stock, is_stock
 
 if backend.AVAILABLE:
@@ -33,13 +33,24 @@ def convolve_channels_last(conv: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         settings = {"dilation": conv.dilation, "groups": conv.groups}
         if conv.transposed:
             settings["output_padding"] = conv.output_padding
-        x = _Rearrange.apply(x) if x.is_contiguous() else x
+        # Without tensor cores cuDNN transposes nothing, and its stock algorithm is kept.
+        is_float32 = (autocast_dtype(x) or x.dtype) == torch.float32
+        x = x if is_float32 and not (x.is_cuda and _allows_tf32()) else _rearranged(x)
         y = _FUNCTIONS[kind](x, conv.weight, None, conv.stride, conv.padding, **settings)
-        bias = conv.bias
+        y, bias = _rearranged(y), conv.bias
     else:
         y = conv(x)
     y = y.movedim(1, -1)
     return y, y.new_zeros(y.shape[-1]) if bias is None else bias.to(y.dtype)
+
+
+@torch.compiler.assume_constant_result
+def _allows_tf32() -> bool:
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def _rearranged(x: Tensor) -> Tensor:
+    return _Rearrange.apply(x) if x.is_contiguous() and x.dtype in backend.DTYPES else x
 
 
 def _room_for(x: Tensor) -> Tensor:

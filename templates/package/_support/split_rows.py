@@ -11,7 +11,7 @@ The scratch memory is [totals, reductions, 2, parts]. Some reductions keep two n
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -34,6 +34,18 @@ class Pass:
     is_last: bool = True
 
 
+class Row(NamedTuple):
+    """A tile's place among all that is reduced with it."""
+
+    in_row: tl.tensor  # [1, columns]
+    is_row: tl.tensor  # [rows, 1], as are the next two
+    start_ptr: tl.tensor
+    part: tl.tensor
+    parts: tl.tensor
+    count: tl.tensor  # of elements, in all parts
+    own_count: tl.tensor
+
+
 @triton.jit
 def locate(
     scratch_ptr: tl.tensor,
@@ -43,81 +55,77 @@ def locate(
     col_block: tl.tensor,
     repeats: tl.tensor,
     parts: tl.tensor,
-    count: tl.tensor,
+    width: tl.tensor,
     PASS: tl.constexpr,
-) -> tuple:
-    """What the functions below need to know of a tile. Each `repeats` rows are reduced together."""
+) -> Row:
+    """Each `repeats` rows are reduced together."""
     part = row % repeats * (parts // repeats) + col_block
-    start = row // repeats * parts * (2 * PASS.reductions)
-    return (
-        in_row,
-        is_row,
-        scratch_ptr + start,
-        part,
-        tl.cast(parts, tl.int64),
-        tl.cast(count, tl.float32),
+    start = (row // repeats).to(tl.int64) * parts * (2 * PASS.reductions)
+    count = tl.cast(width, tl.float32) * repeats
+    own_count = tl.minimum(width - col_block * in_row.shape[1], in_row.shape[1]).to(tl.float32)
+    return Row(
+        in_row, is_row, scratch_ptr + start, part, tl.cast(parts, tl.int64), count, own_count
     )
 
 
 @triton.jit
-def _shared(own: tl.tensor, row: tl.tuple, PLACE: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
+def _shared(own: tl.tensor, row: Row, PLACE: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
     """Stores this program's part if it is due. Returns the total if that is done, or else `own`."""
-    _, is_row, start_ptr, part, parts, _ = row
     if (PASS.due >> (PLACE // 2)) & 1:
-        tl.store(start_ptr + PLACE * parts + part, own, is_row)
+        tl.store(row.start_ptr + PLACE * row.parts + row.part, own, row.is_row)
     if (PASS.done >> (PLACE // 2)) & 1:
-        own = tl.load(start_ptr + PLACE * parts, is_row, other=0.0)
+        own = tl.load(row.start_ptr + PLACE * row.parts, row.is_row, other=0.0)
     return own
 
 
 @triton.jit
-def total(x: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
-    return _shared(maths.row_sum(x, row[0]), row, 2 * SLOT, PASS)
+def total(x: tl.tensor, row: Row, SLOT: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
+    return _shared(maths.row_sum(x, row.in_row), row, 2 * SLOT, PASS)
 
 
 @triton.jit
-def largest(x: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
-    return _shared(maths.row_max(x, row[0]), row, 2 * SLOT, PASS)
+def largest(x: tl.tensor, row: Row, SLOT: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
+    return _shared(maths.row_max(x, row.in_row), row, 2 * SLOT, PASS)
 
 
 @triton.jit
-def first(chosen: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
-    rank = -row[3].to(tl.float32)
+def first(chosen: tl.tensor, row: Row, SLOT: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
+    rank = -row.part.to(tl.float32)
     earliest = largest(tl.where(chosen, rank, float("-inf")), row, SLOT, PASS)
     return maths.first_in_row(chosen) & (rank == earliest)
 
 
 @triton.jit
-def only_once(x: tl.tensor, row: tl.tuple) -> tl.tensor:
+def only_once(x: tl.tensor, row: Row) -> tl.tensor:
     """`x` at the first of the elements that are reduced together, and zero at the others."""
-    return tl.where((row[3] == 0) & (tl.arange(0, row[0].shape[1])[None, :] == 0), x, 0.0)
+    return tl.where((row.part == 0) & (tl.arange(0, row.in_row.shape[1])[None, :] == 0), x, 0.0)
 
 
 @triton.jit
 def total_of_squares(
-    x: tl.tensor, centre: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constexpr
+    x: tl.tensor, centre: tl.tensor, row: Row, SLOT: tl.constexpr, PASS: tl.constexpr
 ) -> tl.tensor:
     """Of `x - centre`. Parts are taken about their own means, as `centre` may not be known yet."""
     if PASS.reductions == 0:
         result = total((x - centre) * (x - centre), row, SLOT, PASS)
     else:
-        mean = maths.row_sum(x, row[0]) / maths.row_sum(1.0, row[0])
-        squares = _shared(maths.row_sum((x - mean) * (x - mean), row[0]), row, 2 * SLOT, PASS)
+        mean = maths.row_sum(x, row.in_row) / row.own_count
+        squares = _shared(maths.row_sum((x - mean) * (x - mean), row.in_row), row, 2 * SLOT, PASS)
         distance = _shared(mean, row, 2 * SLOT + 1, PASS) - centre
-        result = squares + row[5] * distance * distance
+        result = squares + row.count * distance * distance
     return result
 
 
 @triton.jit
 def total_of_exps(
-    x: tl.tensor, shift: tl.tensor, row: tl.tuple, SLOT: tl.constexpr, PASS: tl.constexpr
+    x: tl.tensor, shift: tl.tensor, row: Row, SLOT: tl.constexpr, PASS: tl.constexpr
 ) -> tl.tensor:
     """Of `x - shift`. Parts are shifted by their own maxima, as `shift` may not be known yet."""
     if PASS.reductions == 0:
         result = total(tl.exp(x - shift), row, SLOT, PASS)
     else:
-        peak = maths.row_max(x, row[0])
-        powers = _shared(maths.row_sum(tl.exp(x - _finite(peak)), row[0]), row, 2 * SLOT, PASS)
+        peak = maths.row_max(x, row.in_row)
+        powers = _shared(maths.row_sum(tl.exp(x - _finite(peak)), row.in_row), row, 2 * SLOT, PASS)
         result = powers * tl.exp(_finite(_shared(peak, row, 2 * SLOT + 1, PASS)) - shift)
     return result
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from .card_table import every, tuned
@@ -99,8 +100,12 @@ class Tiling:
         pipeline_bytes = (stages - 1) * self.loads * self.taps * elements * 4
         if stages > 1 and (device < 0 or pipeline_bytes > shared_bytes(device) - SPARE_BYTES):
             stages = 1
+        is_small = (
+            rows * width * others < 2**31 and max(rows, width) < 2**30
+        )  # with room for a tile
         settings = {
             "WIDTH": width,
+            "INDEX": tl.int32 if is_small else tl.int64,
             "BLOCK": elements,
             "BLOCK_ROWS": max(1, elements // cols),
             "BLOCK_COLS": cols,
