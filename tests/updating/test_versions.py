@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "d5a64ead16a5a984",
+    "0.3.0": "41f595c988325732",
 }
 
 

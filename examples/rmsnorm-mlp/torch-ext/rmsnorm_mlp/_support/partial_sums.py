@@ -26,7 +26,7 @@ def sum_parts(
     col = tl.program_id(0) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
     for first in range(0, count, BLOCK_ROWS):
-        row = first + tl.arange(0, BLOCK_ROWS)[:, None]
+        row = first + tl.arange(0, BLOCK_ROWS)[:, None].to(tl.int64)
         mask = (row < count) & (col[None, :] < WIDTH)
         total += tl.load(parts_ptr + row * WIDTH + col[None, :], mask=mask, other=0.0)
     tl.store(total_ptr + col, tl.sum(total, axis=0), mask=col < WIDTH)

@@ -35,6 +35,7 @@ class Stock(NamedTuple):
     methods: tuple[str, ...] = ("forward",)  # those that the kernel stands in for
     copied: Optional[str] = None  # the `fingerprint` of `forward`, if layers.py holds a copy
     hooks: tuple[Callable, ...] = ()  # the package's own, which it allows for
+    code: Any = None  # for a class of no library's, the `Watched` that knows its code
 
 
 def as_built(module: nn.Module, names: Iterable[str]) -> dict[str, Stock]:
@@ -56,7 +57,7 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
     `is_running` says that the kernel is the module's own `forward`, so its hooks have had their
     turn. A hooked or replaced child is ordinary. Any other difference warns once.
     """
-    kind, settings, skips, methods, copied, hooks = stock
+    kind, settings, skips, methods, copied, hooks, code = stock
     if _len_torch_function_stack() and is_intercepted():
         return fall_back("a torch function mode is active")
     if not isinstance(thing, nn.Module):
@@ -68,7 +69,10 @@ def is_stock(thing: Any, stock: Stock, *, is_running: bool = False) -> bool:
         return False
     if not is_running and not is_bare(thing, state, hooks):
         return False
-    if not has_own_code(cls, methods, state):
+    if code is not None:
+        if path := code.changed_path(thing):
+            return fall_back(f"{cls.__name__}.{path} has changed since this package was made")
+    elif not has_own_code(cls, methods, state):
         return False
     if "stock_class" in state and not has_own_code(state["stock_class"], methods, state):
         return False
@@ -102,6 +106,7 @@ def stands_in(stock: Optional[Stock] = None) -> Callable[[Callable], Callable]:
             return getattr(stock_class(module), forward.__name__)(module, *args, **kwargs)
 
         vars(call)["kernel"] = call  # a wrapper gets a copy of this, but isn't the same function
+        vars(call)["stock"] = stock
         return call
 
     return decorate

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv
+from .._support.launch import Launch, cached_launch, cdiv
 from . import tuning
 
 
@@ -137,12 +137,13 @@ def backward(
 def _run(kernel: Any, y: Tensor, activation: str, gated: bool, tensors: tuple) -> None:
     width = y.shape[-1]
     rows = y.numel() // width
-    launch = _launch(kernel, width, activation, gated)
+    launch = _launch(kernel, rows, width, activation, gated)
     down = cdiv(rows, launch.settings["BLOCK_ROWS"])
     launch(down * cdiv(width, launch.settings["BLOCK_COLS"]), tensors, rows)
 
 
-@functools.cache
-def _launch(kernel: Any, width: int, activation: str, gated: bool) -> Launch:
+@functools.lru_cache(maxsize=4096)
+def _launch(kernel: Any, rows: int, width: int, activation: str, gated: bool) -> Launch:
     variant = {"WIDTH": width, "ACTIVATION": activation, "GATED": int(gated)}
-    return Launch(kernel, **variant, **tuning.activation_settings(width))
+    tile = tuning.activation_settings(rows, width, kernel is activation_backward)
+    return cached_launch(kernel, **variant, **tile)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._support.launch import Launch, are_aligned, cdiv, processor_count
+from .._support.launch import Launch, are_aligned, cached_launch, cdiv, processor_count
 from .._support.projection import ABSENT, Projection, flatten, stacked
 from .._support.runtime import is_dispatch_observed
 from . import activation_kernel, tuning
@@ -176,7 +176,7 @@ def _persistent(x: Tensor, layers: Layers, activation: Optional[str], n: int) ->
     weight_tiles = TensorDescriptor(lower, [2, n, k], [abs(apart), k, 1], [2, block, block_k])
     x_tiles = TensorDescriptor(x, [rows, k], [k, 1], [block, block_k])
     y_tiles = TensorDescriptor(y, [rows, n], [n, 1], [block, block])
-    launch = _launch(
+    launch = cached_launch(
         project_many, N=n, K=k, ACTIVATION=activation, UP_FIRST=apart < 0, **tuning.MANY
     )
     tiles = x_tiles, weight_tiles, gate.bias, up.bias, y_tiles
@@ -192,16 +192,13 @@ def _apart(layers: Layers) -> int:
     return (up.weight.data_ptr() - gate.weight.data_ptr()) // 2
 
 
-_launch = functools.cache(Launch)
-
-
 def plan_for(
     kernel: Any, sizes: tuple[int, ...], ranks: tuple[int, ...], gated: bool, **settings: Any
 ) -> Plan:
     settings["PANELS"] = panels_of(sizes, ranks) if ranks else None
     sizes = (sum(sizes) // 2,) if gated else sizes
     layers, n = in_tiles(sizes, settings["BLOCK_N"]), sum(sizes)
-    return Plan(_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), layers.tiles, n)
+    return Plan(cached_launch(kernel, N=n, LAYERS=layers, GATED=gated, **settings), layers.tiles, n)
 
 
 def in_tiles(sizes: tuple[int, ...], block: int) -> SideBySide:
@@ -237,10 +234,10 @@ def _rows_plan(
     device: int,
 ) -> Optional[Plan]:
     n, variant = sum(sizes) // (1 + gated), {"K": k, "ACTIVATION": activation, "GAIN": gain}
-    if rows <= tuning.FEW_ROWS and (tile := tuning.few_settings(n, k, gated, device)):
-        return plan_for(project_few, sizes, ranks, gated, **variant, **tile)
-    tile = tuning.tile_settings(rows, n, k, gated, device)
+    tile = tuning.rows_settings(rows, n, k, gated, device)
     if tile is None:
         return None
+    if "SPLIT" in tile:
+        return plan_for(project_few, sizes, ranks, gated, **variant, **tile)
     launch, across, outputs = plan_for(project_tiles, sizes, ranks, gated, **variant, **tile)
     return Plan(launch, across * cdiv(rows, tile["BLOCK_M"]), outputs)

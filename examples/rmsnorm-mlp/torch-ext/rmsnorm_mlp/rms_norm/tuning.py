@@ -2,14 +2,18 @@
 
 import triton
 
+from .._support.card_table import tuned
 from .._support.launch import is_hopper, processor_count
+from .._support.norm_candidates import backward_candidates, forward_candidates
 
 
-def forward_settings(width: int) -> dict[str, int]:
+@tuned(forward_candidates, near=["rows"])
+def forward_settings(rows: int, width: int) -> dict[str, int]:
     return {**_tile(width, 2048), "num_warps": 4 if width <= 3072 else 8 if width <= 8192 else 16}
 
 
-def backward_settings(width: int, device: int) -> tuple[dict[str, int], int]:
+@tuned(backward_candidates, near=["rows"])
+def backward_settings(rows: int, width: int, device: int) -> tuple[dict[str, int], int]:
     """The settings, and the most programs to launch. Each loops over tiles."""
     # Pipelining the loads of later rows needs more shared memory than other cards have.
     stages = 3 if is_hopper(device) and width <= 8192 else 1

@@ -14,8 +14,9 @@ from typing import Any
 
 from torch import nn
 
-from .holders import announce, is_model, stop_listening
+from .holders import announce, is_model, nearest_model, stop_listening
 from .layout_base import LayoutBase
+from .own_code import extended, is_for_own_code, is_written_for, takes
 from .switch import Switch, add_switch, everywhere, layer_names
 
 # All that a Layout's `__init__` may name, if a module is to do without it.
@@ -33,6 +34,8 @@ def adopt(holder: Any, layers: ModuleType, mapping: Mapping[Any, str]) -> Any:
         if _extends(layout) and not _needs_no_init(layout):
             raise ValueError(f"{name}Layout does more than `prepare`. {_USE_THE_SNIPPET}")
     models = [*_outermost_models(holder if isinstance(holder, nn.Module) else holder.model)]
+    if not all(is_written_for(type(model)) for model in models):
+        return holder
     plans = {m: _plan(m, layers, mapping) for m in models if not _has_these_kernels(m)}
     if len(plans) == len(models) and not any(layouts or named for layouts, named in plans.values()):
         kind, keys = type(holder).__name__, ", ".join(mapping)
@@ -78,11 +81,14 @@ def _plan(model: Any, layers: ModuleType, mapping: Mapping[str, str]) -> tuple[d
         for module in [*model.modules()][1:]:
             if _replaces(key, layout, type(module)) and not _has_a_forward_of_its_own(module):
                 own = layout if _extends(layout) else _layout_for(module.__class__, kernel)
+                own = extended(own, module.__class__) if is_for_own_code(own) else own
                 layouts.setdefault(module, (kernel, own))
     return layouts, named
 
 
 def _replaces(key: str, layout: Any, kind: type) -> bool:
+    if is_for_own_code(layout):
+        return takes(key, kind)
     if _extends(layout):
         return kind is layout.__base__
     return key == kind.__name__ if layout is None else bool(re.search(key, kind.__name__))
@@ -114,7 +120,7 @@ def _convert(model: Any, layouts: dict[Any, tuple], named: dict[str, type]) -> N
             kernel, layout = layouts[module]
             named[kernel.__name__] = kernel
             if getattr(layout, "adds_loss", False):
-                layout.prepare(_nearest_model(model, module))
+                layout.prepare(nearest_model(model, module))
             else:
                 layout.kernel_layer_name, module.__class__ = kernel.__name__, layout
                 getattr(module, "prepare", lambda: None)()
@@ -129,11 +135,6 @@ def _convert(model: Any, layouts: dict[Any, tuple], named: dict[str, type]) -> N
     model.kernel_config = config
     add_switch(model)
     model.set_use_kernels(True, mode=mode)
-
-
-def _nearest_model(model: Any, backbone: nn.Module) -> Any:
-    holders = [m for m in model.modules() if is_model(m) and backbone in [*m.modules()][1:]]
-    return holders[-1]
 
 
 @contextmanager

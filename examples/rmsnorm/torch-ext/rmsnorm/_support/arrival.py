@@ -9,12 +9,18 @@ from .layout_base import LayoutBase
 from .switch import add_switch, layer_names
 
 
-def expect_arrival(model: Any, layers: ModuleType) -> None:
-    """Take the model's first `set_use_kernels`. Several packages may be waiting for it."""
+def expect_arrival(model: Any, layers: ModuleType, fits: bool) -> None:
+    """Take the model's first `set_use_kernels`. Several packages may be waiting for it.
+
+    Unless the package `fits` the model's code, its kernels leave the mapping.
+    """
 
     def arrive(model: Any, loading: Any) -> None:
         _require_moved_weights(model, loading.missing_keys, loading.unexpected_keys)
         mapping = model.kernel_config.kernel_mapping
+        for name, (target, _) in [] if fits else [*mapping.items()]:
+            if target.rpartition(":")[2] in vars(layers):
+                del mapping[name]
         for name in {*mapping} - layer_names(model):  # a bare backbone has no head, so no loss
             if getattr(vars(layers).get(f"{name}Layout"), "adds_loss", False):
                 del mapping[name]

@@ -5,7 +5,7 @@ module registration, from the first Layout's `__init__` until the model starts t
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, Callable, NamedTuple, Optional
 
 from torch import nn
@@ -49,6 +49,11 @@ def is_model(module: Any) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
+def nearest_model(model: Any, backbone: nn.Module) -> Any:
+    """The innermost model that holds `backbone`, which is somewhere in `model`."""
+    return [m for m in model.modules() if is_model(m) and backbone in [*m.modules()][1:]][-1]
+
+
 def for_each_holder(layout: nn.Module, visit: Visit) -> None:
     """Call `visit` each time that another module comes to hold `layout`, from its parent outwards.
 
@@ -73,11 +78,11 @@ def for_each_model(layout: nn.Module, visit: Callable[[Any], None]) -> None:
     for_each_holder(layout, visit_models)
 
 
-def announce(model: nn.Module) -> None:
+def announce(model: nn.Module, only: Optional[Container[nn.Module]] = None) -> None:
     """Make the visits for Layouts that have been put into a model that is built already."""
     modules = dict(model.named_modules())
     for path, layout in modules.items():
-        watch = _by_layout.pop(layout, None)
+        watch = _by_layout.pop(layout, None) if only is None or layout in only else None
         while watch is not None and path:
             path, _, name = path.rpartition(".")
             watch.add(modules[path], name)

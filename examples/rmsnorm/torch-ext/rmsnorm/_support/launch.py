@@ -11,7 +11,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .backend import INTERPRETED
+from .backend import INTERPRETED, nvidia_arch
+from .card_table import tuned
 from .runtime import leaves, recording
 
 Operand = Union[Tensor, TensorDescriptor, tuple, None]  # a tuple holds tensors, or more tuples
@@ -101,7 +102,7 @@ class Launch:
             devices = sorted({str(tensor.device) for tensor in present})
             raise RuntimeError(f"Expected tensors on one device, but found {devices}.")
         settings = {"enable_fp_fusion": True, **self.settings}
-        if self.overlaps and is_hopper(device):
+        if self.overlaps and overlaps(device):
             settings.update(OVERLAP=True, launch_pdl=True)
         with torch.cuda.device(device):
             compiled = self.kernel[(programs,)](*tensors, *scalars, **settings)
@@ -126,6 +127,9 @@ class Launch:
             and [parameter.is_constexpr for parameter in self.kernel.params] == constant
             and all(type(scalar) in (int, float, bool, type(None)) for scalar in scalars)
         )
+
+
+cached_launch = functools.cache(Launch)  # for many sizes that share their settings
 
 
 def _addresses(tensors: Any, traits: list[Any]) -> Any:
@@ -162,7 +166,7 @@ def _scalar_traits(value: Any) -> Any:
 def take_turn(OVERLAP: tl.constexpr) -> None:
     """Waits for the previous kernel's results. Call this before any load.
 
-    On Hopper, programmatic dependent launch starts a kernel while the previous one still runs.
+    Where it `overlaps`, a kernel starts while the previous one still runs.
     """
     if OVERLAP:
         gdc_launch_dependents()
@@ -197,7 +201,22 @@ def processor_count(device: int) -> int:
 
 
 @functools.cache
+def shared_bytes(device: int) -> int:
+    """The most that one program can have."""
+    card = None if INTERPRETED else torch.cuda.get_device_properties(device)
+    return getattr(card, "shared_memory_per_block_optin", 2**16)
+
+
+@functools.cache
+@tuned(lambda device: [True] if nvidia_arch(device) >= 90 else [])
+def overlaps(device: int) -> bool:
+    """Whether to use programmatic dependent launch."""
+    return is_hopper(device)
+
+
+@functools.cache
 def is_hopper(device: int) -> bool:
+    """Whether the rules that were measured on Hopper apply. It isn't a test of any ability."""
     if INTERPRETED or torch.version.hip:
         return False
     return torch.cuda.get_device_capability(device)[0] == 9

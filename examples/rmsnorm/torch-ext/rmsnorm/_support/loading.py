@@ -11,9 +11,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, ModuleType
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 from .arrival import expect_arrival
+from .own_code import is_for_own_code, is_written_for, take_over
 from .recorders import hook_outputs
 from .stock_code import PACKAGE
 
@@ -56,6 +57,8 @@ class _Load:
         self.modeling, self.patching, self.conversions = homes
         self.patches = self.patching.get_patch_mapping()
         self.taken: dict[str, type] = {}
+        self.withheld: dict[str, type] = {}  # Layouts that Transformers mustn't build
+        self.fits = is_written_for(registering.f_locals["cls"])
         self.conversions.get_checkpoint_conversion_mapping("legacy")  # which fills the table
         self.rules = dict(self.conversions._checkpoint_conversion_mapping_cache)
         self.by_user = set(self.conversions.USER_REGISTERED_MAPPINGS)
@@ -79,6 +82,8 @@ class _Load:
         """Around the building of any model."""
         if self.has_failed():
             self.finish()
+        else:
+            self._withhold()
         try:
             with self.stock["apply_patches"](*args, **kwargs):
                 yield
@@ -87,11 +92,19 @@ class _Load:
                 self.finish()
             raise
 
+    def _withhold(self) -> None:
+        """Those for a model's own code wait until it is built. Other code gets none at all."""
+        self.withheld |= self._take_patches(lambda cls: is_for_own_code(cls) or not self.fits)
+        if not self.fits:
+            self._take_rules()
+
     def patch_output_recorders(self, model: Any) -> None:
         """A model is built. This would write our classes into tables that its class shares."""
         ours = self._take_patches()
         if self._is_loading(model):
-            hook_outputs(model, self.taken)
+            hook_outputs(model, {k: c for k, c in self.taken.items() if k not in self.withheld})
+            if self.fits and self.withheld:
+                take_over(model, self.withheld)
         self.stock["patch_output_recorders"](model)
         if not self._is_loading(model):  # a tower: the rest of the model still needs our Layouts
             self.patching.register_patch_mapping(ours)
@@ -102,7 +115,7 @@ class _Load:
             return self.stock["get_model_conversion_mapping"](model, *args, **kwargs)
         if model.kernel_config is None:
             model.kernel_config = copy.copy(self.config)  # as Transformers has rewritten it
-        expect_arrival(model, self.layers)
+        expect_arrival(model, self.layers, self.fits)
         try:
             return self.stock["get_model_conversion_mapping"](model, *args, **kwargs)
         finally:
@@ -121,8 +134,9 @@ class _Load:
             if self.inner is not None:
                 self.inner.finish()
 
-    def _take_patches(self) -> dict[str, type]:
-        ours = {key: cls for key, cls in self.patching.get_patch_mapping().items() if _is_ours(cls)}
+    def _take_patches(self, wanted: Callable[[type], bool] = lambda _: True) -> dict[str, type]:
+        patches = self.patching.get_patch_mapping()
+        ours = {key: cls for key, cls in patches.items() if _is_ours(cls) and wanted(cls)}
         self.patching.unregister_patch_mapping([*ours])
         self.taken.update(ours)
         return ours

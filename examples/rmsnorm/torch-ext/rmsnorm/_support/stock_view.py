@@ -58,12 +58,14 @@ class _Part(nn.Module):
 
 
 class InTurn(nn.Module):
-    """A fusion's two modules. The second gets the first's output, and any other argument."""
+    """A fusion's modules. Each gets the last one's output, and the `host` any other argument."""
 
-    def __init__(self, first: nn.Module, second: nn.Module) -> None:
+    def __init__(self, *steps: nn.Module, host: int = 1) -> None:
         super().__init__()
-        self.first, self.second = first, second
+        self.steps, self.host = nn.ModuleList(steps), host
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        x, *others = *args, *kwargs.values()
-        return self.second(self.first(x), *others)
+        x = args[0] if args else kwargs.pop(next(iter(kwargs)))
+        for index, step in enumerate(self.steps):
+            x = step(x, *args[1:], **kwargs) if index == self.host else step(x)
+        return x

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._support.launch import Launch, cdiv, prefetch, take_turn
+from .._support.launch import Launch, cached_launch, cdiv, prefetch, take_turn
 from .._support.partial_sums import new_parts, totals
 from . import tuning
 from .reference import result_dtype
@@ -124,7 +124,7 @@ def forward(
     width = x.shape[-1]
     rows = x.numel() // width
     y = torch.empty_like(x, dtype=result_dtype(x, weight, cast_first))
-    launch = _forward_launch(width, offset, cast_first)
+    launch = _forward_launch(width, offset, cast_first, rows)
     launch(cdiv(rows, launch.settings["BLOCK_ROWS"]), (x, weight, residual, y), rows, eps)
     return y
 
@@ -140,7 +140,7 @@ def backward(
     """The gradients of `x`, and of `weight` if there is one. A `residual` is added to the first."""
     width = x.shape[-1]
     rows = x.numel() // width
-    launch, most_programs = _backward_launch(width, offset, x.get_device())
+    launch, most_programs = _backward_launch(width, offset, rows, x.get_device())
     programs = min(cdiv(rows, launch.settings["BLOCK_ROWS"]), most_programs)
     dx = torch.empty_like(x)
     parts = new_parts(programs, weight)
@@ -148,14 +148,14 @@ def backward(
     return [dx, *totals([parts], (weight,))]
 
 
-@functools.cache
-def _forward_launch(width: int, offset: float, cast_first: bool) -> Launch:
+@functools.lru_cache(maxsize=4096)
+def _forward_launch(width: int, offset: float, cast_first: bool, rows: int = 1) -> Launch:
     variant = {"WIDTH": width, "OFFSET": offset, "CAST_FIRST": cast_first}
-    return Launch(rms_norm_forward, **variant, **tuning.forward_settings(width))
+    return cached_launch(rms_norm_forward, **variant, **tuning.forward_settings(rows, width))
 
 
-@functools.cache
-def _backward_launch(width: int, offset: float, device: int) -> tuple[Launch, int]:
-    settings, most_programs = tuning.backward_settings(width, device)
+@functools.lru_cache(maxsize=4096)
+def _backward_launch(width: int, offset: float, rows: int, device: int) -> tuple[Launch, int]:
+    settings, most_programs = tuning.backward_settings(rows, width, device)
     variant = {"WIDTH": width, "OFFSET": offset}
-    return Launch(rms_norm_backward, **variant, **settings), most_programs
+    return cached_launch(rms_norm_backward, **variant, **settings), most_programs
