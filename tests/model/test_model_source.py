@@ -194,7 +194,9 @@ def test_a_dumped_config_reads_back_without_the_network(typed, tmp_path, hub):
     stored.write_text(dump_config(source))
     assert "transformers_version" not in stored.read_text()
     hub.asked.clear()
-    again = project_model(SimpleNamespace(generated=True, model="a/b", model_config=stored))
+    again = project_model(
+        SimpleNamespace(generated=True, has_own_code=False, model="a/b", model_config=stored)
+    )
     assert (again.name, again.checkpoint, hub.asked) == ("a/b", None, [])
     assert (again.config, again.model_class) == (source.config, source.model_class)
     assert dump_config(again) == dump_config(resolve_model(stored)) == stored.read_text()
@@ -202,7 +204,7 @@ def test_a_dumped_config_reads_back_without_the_network(typed, tmp_path, hub):
 
 def test_an_override_comes_before_the_project_and_the_default_after(tmp_path):
     project = SimpleNamespace(
-        generated=True, model="a/b", model_config=tmp_path / "model-config.json"
+        generated=True, has_own_code=False, model="a/b", model_config=tmp_path / "model-config.json"
     )
     assert project_model(project, "gpt2").name == "gpt2"
     assert project_model(None).name == "Qwen/Qwen3-0.6B"
@@ -318,7 +320,9 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     stored.write_text(dump_config(source))
     with pytest.raises(UsageError, match="Name that folder"):
         project_model(
-            SimpleNamespace(generated=True, model="custom", model_config=stored),
+            SimpleNamespace(
+                generated=True, has_own_code=False, model="custom", model_config=stored
+            ),
             trust_remote_code=True,
         )
 
