@@ -58,21 +58,21 @@ def rewrite(
     calls: Sequence[Variables],
     op: str,
     stock: str,
-    with_convolutions: bool = False,
+    in_full: bool = False,
 ) -> Rewritten:
     """Raises `NoMatch` if no part of `forward` can be a kernel.
 
     `stock` names the class whose forward the layer calls when a guard fails. It may be empty.
-    `with_convolutions` lets a kernel take over their bias and layout, which needs Triton.
+    Only `in_full` do kernels take in a convolution's bias and layout, and `LARGER_STEPS`.
     """
     result = Rewritten(copy.deepcopy(forward))
     try:
-        result.forward.body = _as_one_op(result, globals_, calls, op, stock)
+        result.forward.body = _as_one_op(result, globals_, calls, op, stock, in_full)
         result.is_whole = True
     except NoMatch as whole:
         globals_ = {**globals_, convolutions.HELPER: convolutions.as_on_a_gpu}
         for wants_gain in (True, False):  # a kernel that gains nothing is only better than none
-            cutter = _Cutter(result, globals_, op, wants_gain, with_convolutions and wants_gain)
+            cutter = _Cutter(result, globals_, op, wants_gain, in_full)
             body = cutter.whole(forward.body, calls[0])
             if result.stretches:
                 break
@@ -98,14 +98,19 @@ def _own_copy(value: Any) -> Any:
 
 
 def _as_one_op(
-    result: Rewritten, globals_: Variables, calls: Sequence[Variables], op: str, stock: str
+    result: Rewritten,
+    globals_: Variables,
+    calls: Sequence[Variables],
+    op: str,
+    stock: str,
+    in_full: bool,
 ) -> list[ast.stmt]:
     """Instances on different branches, such as norms with and without a weight, get an op each."""
     forward = result.forward
     found: dict[tuple[str, ...], Stretch] = {}
     tried = set()
     for variables in calls:
-        stretch = Stretch(forward.body, globals_, variables)
+        stretch = Stretch(forward.body, globals_, variables, in_full=in_full)
         try:
             if (tests := tuple(stretch.traced.recording.conditions())) in tried:
                 continue
@@ -174,7 +179,7 @@ class _Cutter:
     globals: Variables
     op: str
     wants_gain: bool
-    with_convolutions: bool
+    in_full: bool
     halves: dict[ast.stmt, str] = field(default_factory=dict)  # see `split_convolutions`
     unsplit: set[str] = field(default_factory=set)
 
@@ -194,7 +199,7 @@ class _Cutter:
     ) -> list[ast.stmt]:
         """`later` are the statements that follow the block."""
         steps = steps_of(body)
-        if self.with_convolutions:
+        if self.in_full and self.wants_gain:
             steps, halves = convolutions.split_convolutions(steps, variables, self.unsplit)
             self.halves.update(halves)
         # Modules may change their arguments, and a cache is sure to be changed.
@@ -207,7 +212,9 @@ class _Cutter:
     ) -> Iterator[ast.stmt]:
         start = 0
         while start < len(seen):
-            stretch, before, end = _longest([*steps, *later], seen, start, self.globals)
+            stretch, before, end = _longest(
+                [*steps, *later], seen, start, self.globals, self.in_full
+            )
             if stretch is None or (self.wants_gain and not stretch.gains):
                 stretch, before, end = None, [start], start + 1
             for index in before:
@@ -216,7 +223,8 @@ class _Cutter:
                     step = self._branch(step, seen[index], [*steps[index + 1 :], *later])
                 else:
                     works = index + 1 == len(seen) or makes_a_tensor(*seen[index : index + 2])
-                    _explain(self.result, Stretch([step], self.globals, seen[index]), works)
+                    alone = Stretch([step], self.globals, seen[index], in_full=self.in_full)
+                    _explain(self.result, alone, works)
                 yield step
             start = end
             if stretch is None:
@@ -239,7 +247,7 @@ class _Cutter:
 
 
 def _longest(
-    steps: list[ast.stmt], seen: Sequence[Moment], start: int, globals_: Variables
+    steps: list[ast.stmt], seen: Sequence[Moment], start: int, globals_: Variables, in_full: bool
 ) -> tuple[Stretch | None, list[int], int]:
     """The best stretch from `start`, the steps in it that have to run first, and where it ends."""
     best: tuple[Stretch | None, list[int], int] = (None, [], start)
@@ -250,7 +258,9 @@ def _longest(
     for index in range(start, len(seen)):
         step, read = steps[index], code.names_read([steps[index]])
         known = {name: value for name, value in seen[index].items() if name in read} | outside
-        stretch = Stretch([*members, step], globals_, known, read_later(steps[index + 1 :]))
+        stretch = Stretch(
+            [*members, step], globals_, known, read_later(steps[index + 1 :]), in_full
+        )
         try:
             stretch.traced  # noqa: B018
         except NoMatch:

@@ -3,7 +3,9 @@
 import ast
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..core.paths import PACKAGE_TEMPLATE
@@ -121,8 +123,13 @@ def derive_layer(stock: Stock, op: str, can_call_stock: bool = True) -> Iterator
         keeps = "" if stock.real else ", and Transformers keeps that choice"
         raise NoMatch(f"a decorator decides what its forward runs{keeps}")
     name = stock.name * can_call_stock
-    found = rewrite(stock.forward, stock.globals, stock.variables, op, name, with_convolutions=True)
-    yield with_kernels(found, [stock.real or stock.calls[0]])
+    derived = partial(rewrite, stock.forward, stock.globals, stock.variables, op, name)
+    full, calls = derived(in_full=True), [stock.real or stock.calls[0]]
+    yield with_kernels(full, calls)
+    # Smaller ops may pass a proof that those fail, or be the ones that an owner has edited.
+    with suppress(NoMatch):
+        if ast.dump((smaller := derived()).forward) != ast.dump(full.forward):
+            yield with_kernels(smaller, calls)
 
 
 def with_kernels(found: Rewritten, calls: Sequence[Call]) -> LayerCode:

@@ -1,6 +1,7 @@
 """A run of a forward's statements that can be one kernel, and the reference that it becomes."""
 
 import ast
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,8 @@ from .trace.tracer import Tracer
 from .trace.values import INPUT, JOIN, ROUND
 from .variants import Trace, holds_at_any_rank, trace, with_optional_tensors
 
+LARGER_STEPS = re.compile(r"pool\dd$|_loss$|^(group|instance|batch)_norm$")
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -25,6 +28,7 @@ class Stretch:
     globals: Mapping[str, Any]
     outside: Mapping[str, Any]  # the values of the variables that it reads, in the example
     wanted: Sequence[str] = ()  # the variables that later statements read
+    in_full: bool = True  # or else without `LARGER_STEPS`
     training: bool = False  # the mode of any batch norms
 
     def _run(self, recording: Recording) -> Any:
@@ -68,7 +72,10 @@ class Stretch:
     @cached_property
     def traced(self) -> Trace:
         """Raises `NoMatch` for a statement that the tracer can't follow."""
-        return trace(self._run)
+        traced = trace(self._run)
+        if not self.in_full and (larger := [*filter(LARGER_STEPS.search, traced.recording.steps)]):
+            raise NoMatch(f"`{min(larger)}` is more than this kernel takes in")
+        return traced
 
     @cached_property
     def targets(self) -> list[str] | None:

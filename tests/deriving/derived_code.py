@@ -70,7 +70,7 @@ class Layer:
         forward = stock_code.forward_of(cls, own_code=True)
         names = {**inspect.unwrap(cls.forward).__globals__, cls.__name__: cls}
         calls = [variables_of(module, args, kwargs)]
-        found = rewrite(forward, names, calls, new_name(), cls.__name__, with_convolutions=True)
+        found = rewrite(forward, names, calls, new_name(), cls.__name__, in_full=True)
         self.code = with_kernels(found, [])
         self.source = ast.unparse(self.code.forward)
         self.ops = imported(self.code.files)

@@ -1,6 +1,7 @@
 """Convolutions give their bias and layout to a kernel, and batch norms keep their statistics."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ import torch.nn.functional as F
 from accuracy import DEVICE, DTYPES
 from derived_code import Layer, assert_same
 from torch import nn
+
+import kernelgen
+from kernelgen.deriving.layer import derive_layer
+from kernelgen.recipes.custom import recipe
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +103,20 @@ class Overlapping(nn.Module):
 
 def test_a_convolution_with_no_kernel_after_it_is_called_as_it_was():
     assert "self.conv(x)" in Layer(Overlapping(), images()).source
+
+
+@pytest.mark.thorough
+def test_an_update_keeps_the_smaller_ops_that_an_owner_has_edited(tmp_path, monkeypatch):
+    (tmp_path / "block.py").write_text(
+        "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+        f"{inspect.getsource(Block)}\n"
+        "def get_init_inputs(): return []\ndef get_inputs(): return [torch.randn(2, 3, 7, 8)]\n"
+    )
+    with monkeypatch.context() as patches:
+        patches.setattr(recipe, "derive_layer", lambda *args: [*derive_layer(*args)][1:])
+        root = kernelgen.new("my-op", from_=f"{tmp_path}/block.py:Block", out=tmp_path / "p").root
+    kernel = root / "torch-ext/my_op/my_op/kernel.py"
+    kernel.write_text(kernel.read_text().replace("other=0)", "other=0.0)"))
+    updated = kernelgen.update(root)
+    assert updated.ok and not updated.changed
+    assert "self.norm(self.conv(x))" in (root / "torch-ext/my_op/layers.py").read_text()
