@@ -17,7 +17,8 @@ from ..model.nested import tensors_in
 from ..plan.probing import NoMatch, seeded
 from .printing import reference
 from .printing.kernels import KernelPrinter
-from .program import WIDEST_ROW, Port, Program
+from .program import Program
+from .spans import WIDEST_ROW, Port
 from .trace.recording import Recording
 from .trace.tracer import Tracer
 from .trace.values import AUTOCAST

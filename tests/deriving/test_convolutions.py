@@ -12,7 +12,7 @@ from torch import nn
 
 import kernelgen
 from kernelgen.deriving.layer import derive_layer
-from kernelgen.recipes.custom import recipe
+from kernelgen.recipes.custom import original
 
 
 @pytest.fixture(autouse=True)
@@ -70,13 +70,14 @@ def test_a_hook_on_the_convolution_sees_its_whole_result(layer):
     assert layer.on(stock).to(DEVICE)(images().to(DEVICE)).is_contiguous()
 
 
+@pytest.mark.filterwarnings("ignore:Running PyTorch code")
 @pytest.mark.parametrize("momentum", [0.3, None])
 def test_training_uses_the_batchs_statistics_and_tracks_them(layer, momentum):
     stock = Block(momentum=momentum).to(DEVICE)
     ours = layer.on(stock)
     assert_same(ours, stock, images())
     for module in (ours, stock):
-        for x in (images(), images(3, 3, 5, 5) + 1):
+        for x in (images(), images(3, 3, 5, 5) + 1, images(0, 3, 5, 5)):
             module(x.to(DEVICE))
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
@@ -113,7 +114,7 @@ def test_an_update_keeps_the_smaller_ops_that_an_owner_has_edited(tmp_path, monk
         "def get_init_inputs(): return []\ndef get_inputs(): return [torch.randn(2, 3, 7, 8)]\n"
     )
     with monkeypatch.context() as patches:
-        patches.setattr(recipe, "derive_layer", lambda *args: [*derive_layer(*args)][1:])
+        patches.setattr(original, "derive_layer", lambda *args: [*derive_layer(*args)][1:])
         root = kernelgen.new("my-op", from_=f"{tmp_path}/block.py:Block", out=tmp_path / "p").root
     kernel = root / "torch-ext/my_op/my_op/kernel.py"
     kernel.write_text(kernel.read_text().replace("other=0)", "other=0.0)"))

@@ -9,7 +9,8 @@ from torch import nn
 
 from ...plan.probing import NoMatch
 from ..code import Expr, fresh_name, in_order, listing
-from ..program import WIDEST_ROW, Port, Program, Run
+from ..program import Program
+from ..spans import WIDEST_ROW, Port, Run
 from ..trace.recording import RESERVED, Recording
 from ..trace.values import Traced, code_of
 

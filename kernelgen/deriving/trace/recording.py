@@ -181,16 +181,16 @@ class Recording:
         return Host(example, Expr("{0}.dtype", (code_of(like),), hint="dtype"), dtype=x.dtype)
 
     def device_of(self, x: Traced) -> Host:
-        code = Expr("{0}.device", (code_of(self._inputs_of(x)[0]),), hint="device")
+        code = Expr("{0}.device", (code_of(self.inputs_of(x)[0]),), hint="device")
         return Host(torch.device("cpu"), code)
 
     def require_on(self, device: Host, x: Traced) -> None:
-        for tensor in self._inputs_of(x):
+        for tensor in self.inputs_of(x):
             test = Expr("{0} == {1}", (self.device_of(tensor).code, device.code))
             if inlined(test.args[0]) != inlined(test.args[1]):
                 self.guards.append(test)
 
-    def _inputs_of(self, x: Traced) -> list[Traced]:
+    def inputs_of(self, x: Traced) -> list[Traced]:
         """Those with most dimensions come first, as one with none may stay on the CPU."""
         read = {expr.template for expr in in_order([code_of(x)], Expr.used)}
         found = [tensor for name, tensor in self.tensors.items() if name in read]

@@ -8,7 +8,7 @@ from ...plan.probing import NoMatch
 from ..code import Expr
 from . import table
 from .recording import Owner, Recording
-from .values import Traced
+from .values import Traced, code_of
 
 # With the ranks that each takes as a batch.
 BATCH_NORMS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
@@ -38,6 +38,9 @@ def call_norm(recording: Recording, norm: Owner, x: Any) -> Traced:
     recording.guards.append(Expr(f"{'not ' * (not recording.training)}{norm.source}.training"))
     recording.statistics[norm.source], running = (), [None, None]
     if recording.training:
+        # An empty batch has no statistics, and stock leaves the running ones as they are.
+        recording.guards.append(Expr("{0}.numel() > 0", (code_of(recording.inputs_of(x)[0]),)))
+        recording.guards.append(Expr(f"{norm.source}.running_mean is not None"))
         wide, dims = method("float", x), (0, *range(2, len(x.dims)))
         found = [method("detach", method(name, wide, dims)) for name in ("mean", "var")]
         recording.statistics[norm.source] = tuple(found)
