@@ -69,8 +69,8 @@ def seeds(numbers, *marks):
     "seed",
     [
         *range(12),
-        *seeds(range(12, 80), pytest.mark.thorough),
-        *seeds(range(80, 600), pytest.mark.slow),
+        *seeds(range(12, 48), pytest.mark.thorough),
+        *seeds(range(48, 600), pytest.mark.slow),
     ],
 )
 def test_a_random_graph_matches_autograd_at_sizes_that_it_was_not_traced_with(seed):
