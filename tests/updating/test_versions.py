@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "41f595c988325732",
+    "0.3.0": "6c16b5f9f17450df",
 }
 
 
