@@ -66,7 +66,7 @@ def _with_channels_last(x: Tensor) -> Tensor:
 
 
 class _Rearrange(torch.autograd.Function):
-    """The same values in another layout, in a third of the time that PyTorch's copy takes."""
+    """The same values in another layout, in two thirds of the time that PyTorch's copy takes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
