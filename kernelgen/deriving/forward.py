@@ -212,9 +212,7 @@ class _Cutter:
     ) -> Iterator[ast.stmt]:
         start = 0
         while start < len(seen):
-            stretch, before, end = _longest(
-                [*steps, *later], seen, start, self.globals, self.in_full
-            )
+            stretch, before, end = self._longest([*steps, *later], seen, start)
             if stretch is None or (self.wants_gain and not stretch.gains):
                 stretch, before, end = None, [start], start + 1
             for index in before:
@@ -232,9 +230,8 @@ class _Cutter:
             warning = _warning(_name_of(self.result, stretch, self.op))
             if stretch.targets is None:
                 yield from _calls(self.result, stretch, self.op, [])
-                yield from [warning, *joined([*stretch.statements, *steps[end:]])] * bool(
-                    stretch.guards
-                )
+                if stretch.guards:
+                    yield from [warning, *joined([*stretch.statements, *steps[end:]])]
                 return
             yield from _calls(self.result, stretch, self.op, [warning, *joined(stretch.statements)])
         yield from steps[start:]
@@ -245,43 +242,38 @@ class _Cutter:
             return ast.If(step.test, self.block(step.body, variables, later), step.orelse)
         return ast.If(step.test, step.body, self.block(step.orelse, variables, later))
 
-
-def _longest(
-    steps: list[ast.stmt], seen: Sequence[Moment], start: int, globals_: Variables, in_full: bool
-) -> tuple[Stretch | None, list[int], int]:
-    """The best stretch from `start`, the steps in it that have to run first, and where it ends."""
-    best: tuple[Stretch | None, list[int], int] = (None, [], start)
-    best_score = (-1, False, False)
-    members: list[ast.stmt] = []
-    moved: list[int] = []
-    outside: dict[str, Any] = {}
-    for index in range(start, len(seen)):
-        step, read = steps[index], code.names_read([steps[index]])
-        known = {name: value for name, value in seen[index].items() if name in read} | outside
-        stretch = Stretch(
-            [*members, step], globals_, known, read_later(steps[index + 1 :]), in_full
-        )
-        try:
-            stretch.traced  # noqa: B018
-        except NoMatch:
-            if not members or not can_go_before(step, seen[index], members):
+    def _longest(
+        self, steps: list[ast.stmt], seen: Sequence[Moment], start: int
+    ) -> tuple[Stretch | None, list[int], int]:
+        """The best stretch from `start`, its steps that have to run first, and where it ends."""
+        best: tuple[Stretch | None, list[int], int] = (None, [], start)
+        best_score = (-1, False, False)
+        members: list[ast.stmt] = []
+        moved: list[int] = []
+        outside: dict[str, Any] = {}
+        for index in range(start, len(seen)):
+            step, read = steps[index], code.names_read([steps[index]])
+            known = {name: value for name, value in seen[index].items() if name in read} | outside
+            wanted = read_later(steps[index + 1 :])
+            stretch = Stretch([*members, step], self.globals, known, wanted, self.in_full)
+            try:
+                stretch.traced  # noqa: B018
+            except NoMatch:
+                if not members or not can_go_before(step, seen[index], members):
+                    break
+                moved.append(index)
+                continue
+            members, outside = [*members, step], known
+            with suppress(NoMatch):
+                program = stretch.traced.program
+                keeps_shape = all(port.dims == program.main.dims for port in program.outputs)
+                saved = stretch.launches_saved + bool(program.pooled)
+                score = (saved, keeps_shape, stretch.targets is None)
+                if score > best_score and saved >= 0 and stretch.guards is not None:
+                    best, best_score = (stretch, list(moved), index + 1), score
+            if stretch.targets is None:
                 break
-            moved.append(index)
-            continue
-        members, outside = [*members, step], known
-        with suppress(NoMatch):
-            program = stretch.traced.program
-            keeps_shape = all(port.dims == program.main.dims for port in program.outputs)
-            score = (
-                stretch.launches_saved + bool(program.pooled),
-                keeps_shape,
-                stretch.targets is None,
-            )
-            if score > best_score and score[0] >= 0 and stretch.guards is not None:
-                best, best_score = (stretch, list(moved), index + 1), score
-        if stretch.targets is None:
-            break
-    return best
+        return best
 
 
 def _explain(result: Rewritten, step: Stretch, works: bool) -> None:

@@ -13,7 +13,7 @@ FOLDERS = [
 ]
 # Add a line for each version. Never edit the line of one that has been released.
 DIGESTS = {
-    "0.3.0": "63b2aefc5ac074b9",
+    "0.3.0": "a7e0e6f9c75a4a40",
 }
 
 

@@ -72,11 +72,11 @@ def _as(x: Traced, dtype: Any) -> Traced:
     return x if dtype is None else cast(x, dtype)
 
 
-COUNT = Traced(node(WIDTH))
+_COUNT = Traced(node(WIDTH))
 
 
 def _count(x: Traced, dim: Dims) -> Traced:
-    return COUNT if any(x.dims[index] for index in _chosen(x, dim)) else lifted(1)
+    return _COUNT if any(x.dims[index] for index in _chosen(x, dim)) else lifted(1)
 
 
 @operation("sum")
@@ -91,7 +91,7 @@ def mean(x: Traced, dim: Dims = None, keepdim: bool = False, dtype: Host | None 
 
 def row_mean(value: Node) -> Traced:
     """The very node that `mean` traces, so that a mean can be told by identity."""
-    return Traced(node(SUM, value)) / COUNT
+    return Traced(node(SUM, value)) / _COUNT
 
 
 @operation("amax")

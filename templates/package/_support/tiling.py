@@ -82,11 +82,8 @@ class Tiling:
         """`others` counts the positions along any further axes, such as groups or channels."""
         tuning = tuning_for(self.kernel.fn.__name__, self.tuning, rows, width, others, device)
         elements, warps, programs_per_sm, stages = tuning
-        elements, cols = (
-            max(elements // self.taps, min(elements, 32 * warps)),
-            triton.next_power_of_2(width),
-        )
-        least_rows = self.least_rows(rows)
+        elements = max(elements // self.taps, min(elements, 32 * warps))  # one for each thread
+        cols, least_rows = triton.next_power_of_2(width), self.least_rows(rows)
         if not self.whole_rows:
             cols = min(cols, max(1, elements // least_rows))
         elif cols * least_rows > elements:
@@ -100,9 +97,8 @@ class Tiling:
         pipeline_bytes = (stages - 1) * self.loads * self.taps * elements * 4
         if stages > 1 and (device < 0 or pipeline_bytes > shared_bytes(device) - SPARE_BYTES):
             stages = 1
-        is_small = (
-            rows * width * others < 2**31 and max(rows, width) < 2**30
-        )  # with room for a tile
+        # An index also has to reach the end of a last tile that is partly empty.
+        is_small = rows * width * others < 2**31 and max(rows, width) < 2**30
         settings = {
             "WIDTH": width,
             "INDEX": tl.int32 if is_small else tl.int64,
